@@ -95,6 +95,8 @@ class Step(TypedDict):
     """`forced`: the guard left one action, so no model was called."""
     choices: int | None
     """How many actions the guard left, or None where actions are free-form."""
+    allowed: list[str] | None
+    """Those actions, where rules left fewer than were offered."""
     fired: list[str]
     """Enforced rules that narrowed the choice or rejected a proposal."""
     yielded: list[str]

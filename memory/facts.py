@@ -1,0 +1,203 @@
+"""The facts that conditions may read, worked out from what the agent itself saw and did."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from typing import Any
+
+from mpr.records import Episode, Seen
+from mpr.syntax import Action, Syntax, kind_of, syntax_of
+
+Facts = dict[str, Any]
+
+FACTS = {
+    "task": "string: the goal, as it was given",
+    "words": "list: the task's words, in lower case",
+    "observation": "string: the latest observation",
+    "step": "int: how many actions were taken so far",
+    "done": "list: the names of the earlier actions that had an effect, in order",
+    "last": "string: the name of the previous action, or ''",
+    "history": "list: the earlier actions that had an effect, each as {name, args}",
+    "offered": "list: the names of the actions on offer now",
+    "state": "map: what the environment works out from its observations",
+}
+ACTION_FACTS = {
+    "name": "string: the action's name",
+    "text": "string: the whole command",
+    "args": "map: role -> argument, as written ('door 2')",
+    "kinds": "map: role -> argument without its number ('door')",
+    "named": "list: the roles whose kind the task mentions",
+    "repeats": "int: how often this very command was tried before",
+    "recent": "bool: this very command was already tried since the last progress",
+    "handled": "list: names of earlier effective actions that involved its first argument",
+    "seen": "list: the kinds last seen at the place that it involves",
+    "leads": "list: those of `seen` that the task mentions and that nothing was done to yet",
+}
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """An environment's names. None means that they are not known, so any name passes."""
+
+    actions: Mapping[str, Sequence[str]] | None = None
+    """Action name -> its roles."""
+    state: Mapping[str, str] | None = None
+    """Key of `state` -> its meaning."""
+
+    @classmethod
+    def of(cls, start: Seen, explained: Mapping[str, str] | None = None) -> "Vocabulary":
+        state = dict.fromkeys(start.get("state", {}), "") | dict(explained or {})
+        return cls(syntax_of(start.get("syntax", {})).roles or None, state or None)
+
+
+def words_of(text: str) -> tuple[str, ...]:
+    return tuple(re.findall(r"\w+", text.lower()))
+
+
+def goal_of(start: Seen) -> str:
+    return start.get("task") or start["text"]
+
+
+@dataclass(frozen=True)
+class Situation:
+    """Everything known before one step. `after` gives the next one; nothing is changed in place."""
+
+    task: str
+    syntax: Syntax
+    seen: Seen
+    tried: tuple[Action, ...] = ()
+    effective: tuple[Action, ...] = ()
+    recent: frozenset[str] = frozenset()
+    sightings: Mapping[str, Sequence[str]] = field(default_factory=dict)
+
+    @classmethod
+    def at_start(cls, start: Seen) -> "Situation":
+        syntax = syntax_of(start.get("syntax", {}))
+        return cls(goal_of(start), syntax, start, sightings=start.get("sightings", {}))
+
+    def after(self, text: str, result: Seen) -> "Situation":
+        action = self.syntax.parse(text)
+        return Situation(
+            self.task,
+            self.syntax,
+            result,
+            (*self.tried, action),
+            self.effective if result.get("no_effect") else (*self.effective, action),
+            (frozenset() if result.get("progress") else self.recent) | {action.text},
+            {**self.sightings, **result.get("sightings", {})},
+        )
+
+    @property
+    def offered(self) -> list[str] | None:
+        return self.seen.get("actions")
+
+    @cached_property
+    def by_name(self) -> dict[str, list[str]]:
+        """The offered actions, grouped by name."""
+        groups: dict[str, list[str]] = {}
+        for text in self.offered or ():
+            groups.setdefault(self.syntax.parse(text).name, []).append(text)
+        return groups
+
+    @cached_property
+    def facts(self) -> Facts:
+        return {
+            "task": self.task,
+            "words": words_of(self.task),
+            "observation": self.seen["text"],
+            "step": len(self.tried),
+            "done": tuple(action.name for action in self.effective),
+            "last": self.tried[-1].name if self.tried else "",
+            "history": tuple({"name": a.name, "args": a.args} for a in self.effective),
+            "offered": tuple(self.by_name),
+            "state": self.seen.get("state", {}),
+        }
+
+    def about(self, text: str) -> Facts:
+        """The facts under `action` for one candidate."""
+        if text not in self._described:
+            self._described[text] = self._describe(self.syntax.parse(text))
+        return self._described[text]
+
+    @cached_property
+    def _described(self) -> dict[str, Facts]:
+        return {}
+
+    @cached_property
+    def repeats(self) -> Counter[str]:
+        return Counter(action.text for action in self.tried)
+
+    @cached_property
+    def _involving(self) -> dict[str, list[str]]:
+        """Argument -> the names of the effective actions that involved it."""
+        names: dict[str, list[str]] = {}
+        for action in self.effective:
+            for value in action.args.values():
+                names.setdefault(str(value), []).append(action.name)
+        return names
+
+    def _describe(self, action: Action) -> Facts:
+        values = [str(value) for value in action.args.values()]
+        kinds = dict(zip(action.args, map(kind_of, values), strict=True))
+        things = [thing for value in values for thing in self.sightings.get(value, ())]
+        # A tool call's arguments have no order, so any of them identifies its subject.
+        subjects = values[:1] if action.name in self.syntax.templates else values
+        untouched = [kind_of(thing) for thing in things if thing not in self._involving]
+        return {
+            "name": action.name,
+            "text": action.text,
+            "args": action.args,
+            "kinds": kinds,
+            "named": tuple(role for role, kind in kinds.items() if _mentions(self.task, kind)),
+            "repeats": self.repeats[action.text],
+            "recent": action.text in self.recent,
+            "handled": _distinct(n for value in subjects for n in self._involving.get(value, ())),
+            "seen": _distinct(map(kind_of, things)),
+            "leads": _distinct(kind for kind in untouched if _mentions(self.task, kind)),
+        }
+
+
+@dataclass(frozen=True)
+class Moment:
+    """One step of a past episode: where the agent stood, what it did, and what came of it."""
+
+    situation: Situation
+    action: str
+    result: Seen
+
+
+@dataclass(frozen=True)
+class Trail:
+    """A past episode or a shortened plan, ready for rules to be tested against."""
+
+    episode: str
+    task: str
+    moments: tuple[Moment, ...]
+
+    @classmethod
+    def walk(
+        cls, episode: str, task: str, start: Seen, moves: Iterable[tuple[str, Seen]]
+    ) -> "Trail":
+        situation = Situation.at_start(start)
+        moments = []
+        for action, result in moves:
+            moments.append(Moment(situation, action, result))
+            situation = situation.after(action, result)
+        return cls(episode, task, tuple(moments))
+
+    @classmethod
+    def of(cls, episode: Episode) -> "Trail":
+        moves = ((step["action"], step["result"]) for step in episode["steps"])
+        return cls.walk(episode["id"], episode["task"], episode["start"], moves)
+
+
+def _distinct(items: Iterable[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(items))
+
+
+@lru_cache(maxsize=4096)
+def _mentions(task: str, kind: str) -> bool:
+    wanted = " ".join(words_of(kind))
+    return bool(wanted) and f" {wanted} " in f" {' '.join(words_of(task))} "
