@@ -1,0 +1,47 @@
+"""Replies on disk, one file each. A rename publishes a file, so no lock is needed."""
+
+import json
+import uuid
+from pathlib import Path
+
+from mpr.errors import InputError, StorageError
+
+
+class ReplyCache:
+    """Holds replies under a hash of their request: never a prompt, a URL or a key."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(
+                f"Cannot use {folder} as the reply cache: {error.strerror}. Name another folder."
+            ) from error
+
+    def get(self, key: str) -> tuple[str, bool] | None:
+        """The text, and whether it was cut off. A damaged entry is a miss."""
+        try:
+            entry = json.loads(self._path(key).read_bytes())
+        except (OSError, ValueError):
+            return None
+        match entry:
+            case {"text": str(text), "cut_off": bool(cut_off)}:
+                return text, cut_off
+        return None
+
+    def put(self, key: str, text: str, cut_off: bool) -> None:
+        path = self._path(key)
+        draft = path.with_suffix(f".{uuid.uuid4().hex}.tmp")
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            draft.write_text(json.dumps({"text": text, "cut_off": cut_off}))
+            draft.replace(path)
+        except OSError as error:
+            raise StorageError(
+                f"Cannot write to the reply cache {self.folder}: {error.strerror}. "
+                "Free some space or name another folder, and repeat the command."
+            ) from error
+
+    def _path(self, key: str) -> Path:
+        return self.folder / key[:2] / f"{key[2:]}.json"

@@ -1,0 +1,134 @@
+"""Building the LangChain chat model that a `ModelConfig` names."""
+
+import base64
+import os
+import time
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+import openai
+from langchain_core.language_models import BaseChatModel
+from langchain_core.outputs import ChatResult
+from langchain_openai import ChatOpenAI
+from pydantic import SecretStr
+
+from mpr.errors import InputError
+from mpr.models.faults import MAX_RESPONSE_BYTES, redact, too_large
+from mpr.models.spec import ModelConfig, key_variable, provider_of, public_url
+from mpr.text import one_line
+
+TIMEOUT = 120.0
+
+
+class BoundedClient(openai.DefaultHttpxClient):
+    """Stops reading a response that is too large, or that trickles in for too long."""
+
+    def send(self, request: Any, **options: Any) -> Any:
+        deadline = time.monotonic() + (self.timeout.read or TIMEOUT)
+        response = super().send(request, **{**options, "stream": True})
+        body = bytearray()
+        try:
+            for chunk in response.iter_bytes():
+                body += chunk
+                if len(body) > MAX_RESPONSE_BYTES:
+                    raise too_large()
+                if time.monotonic() > deadline:
+                    raise TimeoutError
+        finally:
+            response.close()
+        response.headers.pop("content-encoding", None)
+        whole = type(response)(
+            response.status_code, headers=response.headers, content=bytes(body), request=request
+        )
+        whole.elapsed = response.elapsed
+        return whole
+
+
+class CompatibleChat(ChatOpenAI):
+    """Keeps the reasoning field, where some servers put the whole answer."""
+
+    def _create_chat_result(
+        self, response: Any, generation_info: dict[str, Any] | None = None
+    ) -> ChatResult:
+        result = super()._create_chat_result(response, generation_info)
+        choices = getattr(response, "choices", [])
+        for generation, choice in zip(result.generations, choices, strict=False):
+            extra = choice.message.model_extra or {}
+            if reasoning := extra.get("reasoning_content") or extra.get("reasoning"):
+                generation.message.additional_kwargs["reasoning_content"] = reasoning
+        return result
+
+
+def speaks_openai(config: ModelConfig) -> bool:
+    provider = provider_of(config.model)
+    return provider in ("openai", "local") or (provider == "" and config.base_url is not None)
+
+
+def read_key(config: ModelConfig) -> str | None:
+    variable = key_variable(config)
+    if variable is None:
+        return None
+    key = os.environ.get(variable, "").strip()
+    if not key and (config.api_key_env or not config.base_url):
+        raise InputError(
+            f"{config.model} needs a key. Set the variable {variable}, or try --model local."
+        )
+    if not (key.isascii() and key.isprintable()):
+        raise InputError(f"{variable} holds characters that no key has. Copy the key again.")
+    return key or None
+
+
+def secrets_of(config: ModelConfig) -> list[str]:
+    """Everything about this model that must stay out of messages."""
+    password = urlsplit(config.base_url or "").password or ""
+    return [read_key(config) or "", password, unquote(password), _basic_auth(config.base_url)]
+
+
+def openai_client(
+    name: str, base_url: str | None, key: str | None, timeout: float, *, proxies: bool = True
+) -> BaseChatModel:
+    basic = _basic_auth(base_url)
+    return CompatibleChat(
+        model=name,
+        base_url=base_url and public_url(base_url),
+        # Without a stand-in the client would send OPENAI_API_KEY to someone else's server.
+        api_key=SecretStr(key or "no-key"),
+        default_headers={"Authorization": f"Basic {basic}"} if basic else None,
+        timeout=timeout,
+        max_retries=0,
+        use_responses_api=False if base_url else None,
+        # A graph that streams messages would otherwise switch this call to streaming.
+        disable_streaming=True,
+        http_client=BoundedClient(timeout=timeout, trust_env=proxies),
+        http_socket_options=(),
+    )
+
+
+def remote_client(config: ModelConfig) -> BaseChatModel:
+    key, timeout = read_key(config), config.timeout or TIMEOUT
+    if speaks_openai(config):
+        return openai_client(config.model.removeprefix("openai:"), config.base_url, key, timeout)
+    if not provider_of(config.model):
+        raise InputError(
+            f"Which server has the model {one_line(config.model, 80)!r}? Add --base-url for an "
+            "OpenAI-compatible one, write provider:name (openai:gpt-4.1), or use local or lexical."
+        )
+    from langchain.chat_models import init_chat_model
+
+    given = {"base_url": config.base_url, "api_key": key, "extra_body": config.extra_body}
+    options: dict[str, Any] = {name: value for name, value in given.items() if value}
+    try:
+        client: BaseChatModel = init_chat_model(
+            config.model, timeout=timeout, max_retries=0, **options
+        )
+    except Exception as error:
+        said = one_line(redact(str(error), secrets_of(config)), 300)
+        raise InputError(f"Cannot set up {config.model}: {said}") from None
+    return client
+
+
+def _basic_auth(url: str | None) -> str:
+    parts = urlsplit(url or "")
+    if parts.username is None:
+        return ""
+    return base64.b64encode(unquote(f"{parts.username}:{parts.password or ''}").encode()).decode()

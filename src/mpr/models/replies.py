@@ -1,0 +1,188 @@
+"""Reading an action, or a JSON object, from what a chat model wrote."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from mpr.syntax import Syntax, tool_action
+
+# Templates match by backtracking, so only short lines are tried against them.
+MAX_COMMAND_CHARS = 300
+MAX_LINES = 400
+MAX_JSON_STARTS = 50
+
+_MARKS = r"[ \t>*_`#-]{0,12}"
+_LABEL = rf"{_MARKS}(?:\d{{1,3}}[.)] {_MARKS})?(?:%s)(?: \d{{1,3}})?[*_ ]{{0,4}}:(?:\*\*|__)?"
+_ACTION = re.compile(
+    "^" + _LABEL % "(?:next |final |my )?action" + r"|(?<=[.!?] )\*{0,2}(?-i:Action):\*{0,2}",
+    re.IGNORECASE | re.MULTILINE,
+)
+_THOUGHT = re.compile("^" + _LABEL % "thought|think|reasoning", re.IGNORECASE | re.MULTILINE)
+_OBSERVATION = re.compile("^" + _LABEL % "observation", re.IGNORECASE | re.MULTILINE)
+_INPUT = re.compile("^" + _LABEL % "action input", re.IGNORECASE | re.MULTILINE)
+_FENCE = re.compile(r"^[ \t]{0,8}```\w{0,20}[ \t]{0,8}$\n?", re.MULTILINE)
+_TAG = re.compile(r"<(/?)action>", re.IGNORECASE)
+_CALL = re.compile(r"`?([\w.-]{1,100})\s{0,20}\(?(?=\{)")
+_OBJECT = re.compile(r'\{\s{0,200}["}]')
+_ARTICLE = re.compile(r" (?:the|an?)(?= )", re.IGNORECASE)
+_DECORATION = " \t>*_`\"'.!,;-[]\u2022\u2018\u2019\u201c\u201d"
+
+
+@dataclass(frozen=True)
+class Reading:
+    action: str | None
+    """In canonical wording. None: the reply holds no action."""
+    thought: str
+
+
+def read_action(reply: str, syntax: Syntax, offered: Sequence[str] | None = None) -> Reading:
+    """The first action that a reply states. `offered` settles spelling, never what was meant."""
+    if offered and reply.strip() in offered:
+        return Reading(syntax.parse(reply).text, "")
+    thinking, text = _split_thinking(reply)
+    text = _before_observation(text)
+    thought, stated = _stated_action(text)
+    if stated is not None:
+        action = _labelled(stated, syntax, offered or ())
+    elif syntax.templates or offered:
+        thought, action = _first_command(text, syntax, offered or ())
+    elif _THOUGHT.match(text):
+        thought, action = text, None
+    else:
+        action = _free_form(text)
+    return Reading(action, _FENCE.sub("", _THOUGHT.sub("", thought)).strip() or thinking.strip())
+
+
+def read_json(reply: str) -> dict[str, Any] | None:
+    """The first whole JSON object outside the model's thinking."""
+    whole = _object_at(reply.strip(), 0)
+    if whole is not None and "</think>" not in reply.strip()[whole[1] :]:
+        return whole[0]
+    return next(_objects(_split_thinking(reply)[1]), None)
+
+
+def _split_thinking(reply: str) -> tuple[str, str]:
+    """Some templates emit only the closing tag, and a reply that was cut off only the opening."""
+    thinking, _, text = reply.replace("\r\n", "\n").rpartition("</think>")
+    text, _, unfinished = text.partition("<think>")
+    return thinking.replace("<think>", "") + unfinished, text.strip()
+
+
+def _before_observation(text: str) -> str:
+    """Drop what a model imagines after its action. An observation that it echoes first stays."""
+    action = _ACTION.search(text)
+    imagined = _OBSERVATION.search(text, action.end()) if action else None
+    return text[: imagined.start()] if imagined else text
+
+
+def _stated_action(text: str) -> tuple[str, str | None]:
+    """The thought, and the text that a JSON field, a tag or a label marks as the action."""
+    if found := _object_at(_FENCE.sub("", text).strip(), 0):
+        fields = {key.lower(): value for key, value in found[0].items()}
+        if isinstance(action := fields.get("action"), str):
+            if isinstance(args := fields.get("action_input", fields.get("args")), dict):
+                action = tool_action(action, args)
+            return str(fields.get("thought") or ""), action
+    before, *tagged = _TAG.split(text, maxsplit=2)
+    if tagged and not tagged[0]:
+        return before, tagged[1]
+    if label := _ACTION.search(text):
+        rest = text[label.end() :]
+        ends = [end.start() for each in (_ACTION, _THOUGHT) if (end := each.search(rest, 1))]
+        return text[: label.start()], rest[: min(ends, default=None)]
+    return "", None
+
+
+def _labelled(stated: str, syntax: Syntax, offered: Sequence[str]) -> str | None:
+    text = _FENCE.sub("", stated).strip()
+    line = text.partition("\n")[0]
+    if command := _command(line, syntax, offered):
+        return command
+    if not syntax.templates:
+        return _free_form(text)
+    return _tool_call(text) or line.strip(_DECORATION) or None
+
+
+def _first_command(text: str, syntax: Syntax, offered: Sequence[str]) -> tuple[str, str | None]:
+    lines = [line for line in text.split("\n") if line.strip()][:MAX_LINES]
+    for number, line in enumerate(lines):
+        if number and _OBSERVATION.match(line):
+            break
+        if not _THOUGHT.match(line) and (command := _command(line, syntax, offered)):
+            return "\n".join(lines[:number]), command
+    if call := _tool_call(_FENCE.sub("", text).strip()):
+        return "", call
+    # Without templates, nothing but its shortness tells an action that is not on offer from talk.
+    if not syntax.templates and len(lines) == 1 and not _THOUGHT.match(text):
+        return "", _free_form(text)
+    return text, None
+
+
+def _command(line: str, syntax: Syntax, offered: Sequence[str]) -> str | None:
+    """The line as an offered or well-formed action, whatever its case, articles and markup."""
+    line = line.strip()
+    if line in offered:
+        return syntax.parse(line).text
+    if len(line) > MAX_COMMAND_CHARS:
+        return None
+    plain = " ".join(line.replace("`", "").replace("**", "").split()).strip(_DECORATION)
+    plain = re.sub(r"^\d{1,3}[.)] ", "", plain)
+    spellings = [_ARTICLE.sub("", plain), plain]
+    on_offer = {action.lower(): action for action in offered}
+    for spelling in reversed(spellings):
+        for form in (spelling, syntax.parse(spelling).text):
+            if form.lower() in on_offer:
+                return syntax.parse(on_offer[form.lower()]).text
+    for spelling in spellings:
+        action = syntax.parse(spelling)
+        if action.known and action.name in syntax.templates:
+            # A verb in capitals shows that the capitals of its arguments are only style.
+            styled = not spelling.startswith(action.text.partition(" ")[0])
+            return syntax.parse(spelling.lower()).text if styled else action.text
+    return None
+
+
+def _free_form(text: str) -> str | None:
+    text = _FENCE.sub("", text).strip()
+    if text.startswith("`") and text.endswith("`") and text.count("`") == 2:
+        text = text[1:-1].strip()
+    return _tool_call(text) or text or None
+
+
+def _tool_call(text: str) -> str | None:
+    """`name {JSON}`, or a name with ReAct's `Action Input:` below it."""
+    text = _INPUT.sub("", text, count=1)
+    call = _CALL.match(text)
+    found = call and _object_at(text, call.end())
+    return tool_action(call[1], found[0]) if call and found else None
+
+
+def _objects(text: str) -> Iterator[dict[str, Any]]:
+    """Outermost objects only: a part of a broken one must not pass for the whole."""
+    broken_until = 0
+    for start in islice(_OBJECT.finditer(text), MAX_JSON_STARTS):
+        if start.start() < broken_until:
+            continue
+        if found := _object_at(text, start.start()):
+            yield found[0]
+        broken_until = _closing_brace(text, start.start())
+
+
+def _closing_brace(text: str, start: int) -> int:
+    depth = 0
+    for brace in re.compile("[{}]").finditer(text, start):
+        depth += 1 if brace[0] == "{" else -1
+        if depth == 0:
+            return brace.end()
+    return len(text)
+
+
+def _object_at(text: str, start: int) -> tuple[dict[str, Any], int] | None:
+    try:
+        value, end = json.JSONDecoder(strict=False).raw_decode(text, start)
+    except (ValueError, RecursionError):
+        return None
+    return (value, end) if isinstance(value, dict) else None
