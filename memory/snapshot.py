@@ -1,0 +1,185 @@
+"""One version of a memory: its records folded into rules, with exact search."""
+
+import copy
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from types import MappingProxyType
+
+import numpy as np
+
+from mpr.errors import InputError
+from mpr.memory.embedding import Encoder, Vector, default_embeddings
+from mpr.rule import Evidence, StoredRule, digest
+
+Scored = list[tuple[StoredRule, float]]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """What one write adds."""
+
+    revisions: Sequence[StoredRule] = ()
+    evidence: Sequence[tuple[str, Evidence]] = ()
+
+    def __bool__(self) -> bool:
+        return bool(self.revisions or self.evidence)
+
+
+@dataclass
+class _Index:
+    """The rules' vectors in id order. Snapshots share it while only their evidence differs."""
+
+    rules: Sequence[StoredRule] = ()
+    vectors: Mapping[str, Vector] = field(default_factory=dict)
+
+    @cached_property
+    def matrix(self) -> Vector:
+        return np.stack([self.vectors[rule.text] for rule in self.rules])
+
+    @cached_property
+    def active(self) -> "np.ndarray[tuple[int], np.dtype[np.intp]]":
+        return np.flatnonzero([rule.active for rule in self.rules])
+
+
+class Snapshot:
+    """An immutable view. Equal memories have equal versions, in whatever order they were made."""
+
+    def __init__(self, encoder: Encoder, location: str = "") -> None:
+        self.embedder = encoder.name
+        self.executable: tuple[StoredRule, ...] = ()
+        self._encoder = encoder
+        self._location = location
+        self._rules: dict[str, StoredRule] = {}
+        self._history: dict[str, tuple[StoredRule, ...]] = {}
+        self._evidence: dict[str, dict[str, Evidence]] = {}
+        self._index = _Index()
+        self._sum = 0
+
+    @classmethod
+    def empty(cls) -> "Snapshot":
+        return cls(Encoder(default_embeddings()))
+
+    @property
+    def version(self) -> str:
+        return digest(self._sum)[:16]
+
+    @property
+    def rules(self) -> Mapping[str, StoredRule]:
+        """Each rule as it stands, retired ones too, in the order of their ids."""
+        return MappingProxyType(self._rules)
+
+    @property
+    def vectors(self) -> Mapping[str, Vector]:
+        """The vector of each text that a rule has had."""
+        return MappingProxyType(self._index.vectors)
+
+    def evidence(self, id: str) -> list[Evidence]:
+        """In the order of the episodes' ids, which does not depend on who wrote first."""
+        return [each for _, each in sorted(self._evidence.get(id, {}).items())]
+
+    def history(self, id: str) -> list[StoredRule]:
+        """Every revision, oldest first."""
+        return sorted(self._history.get(id, ()), key=lambda rule: (rule.revision, _rank(rule)))
+
+    def search(self, query: str, k: int) -> Scored:
+        """The `k` active rules nearest to a query. Ties go to the lower id."""
+        if k <= 0 or not len(self._index.active):
+            return []
+        self.check_embedder()
+        return self._nearest(self._encoder.query(query), self._index.active, k)
+
+    def similar(self, text: str, k: int) -> Scored:
+        """The `k` rules whose text is most like this one, whatever their status."""
+        if k <= 0 or not self._rules:
+            return []
+        self.check_embedder()
+        return self._nearest(self._encoder.text(text), np.arange(len(self._rules)), k)
+
+    def check_embedder(self, vector: Vector | None = None) -> None:
+        """Refuse an embedder, or a vector from it, that the stored vectors do not match."""
+        theirs, ours = self.embedder, self._encoder.name
+        stored = next(iter(self._index.vectors.values()), None)
+        if vector is not None and stored is not None and len(vector) != len(stored):
+            theirs, ours = f"{theirs} of size {len(stored)}", f"{ours} of size {len(vector)}"
+        if theirs != ours:
+            raise other_embedder(self._location, theirs, ours)
+
+    def unseen(self, batch: Batch) -> Batch:
+        """The part of a batch that is new here. An episode counts once for a rule."""
+        revisions = dict.fromkeys(
+            rule.model_copy(update={"wins": 0, "losses": 0}) for rule in batch.revisions
+        )
+        evidence: dict[tuple[str, str], tuple[str, Evidence]] = {}
+        for id, each in batch.evidence:
+            if each.episode not in self._evidence.get(id, ()):
+                evidence.setdefault((id, each.episode), (id, each))
+        new = [rule for rule in revisions if rule not in self._history.get(rule.id, ())]
+        return Batch(new, list(evidence.values()))
+
+    def extended(self, batch: Batch, vectors: Mapping[str, Vector], embedder: str) -> "Snapshot":
+        """This snapshot with more records, or itself if it has them all."""
+        batch = self.unseen(batch)
+        if not batch and embedder == self.embedder:
+            return self
+        new = copy.copy(self)
+        new.embedder = embedder
+        new._add_revisions(batch.revisions)
+        new._add_evidence(batch.evidence)
+        touched = {rule.id for rule in batch.revisions} | {id for id, _ in batch.evidence}
+        new._rules = self._rules | {id: new._fold(id) for id in touched if id in new._history}
+        executable: Iterable[StoredRule] = self.executable
+        if batch.revisions:
+            new._rules = dict(sorted(new._rules.items()))
+            new._index = _Index(list(new._rules.values()), {**vectors, **self._index.vectors})
+            executable = (r for r in new._index.rules if r.executable and r.status != "retired")
+        new.executable = tuple(new._rules[rule.id] for rule in executable)
+        return new
+
+    def _add_revisions(self, revisions: Sequence[StoredRule]) -> None:
+        self._history = dict(self._history) if revisions else self._history
+        for rule in revisions:
+            self._history[rule.id] = (*self._history.get(rule.id, ()), rule)
+            # A sum of hashes ignores order. Defaults are left out, so a new field changes nothing.
+            self._sum += int(digest(rule.model_dump(exclude_defaults=True)), 16)
+
+    def _add_evidence(self, evidence: Sequence[tuple[str, Evidence]]) -> None:
+        copies = {id: dict(self._evidence.get(id, {})) for id in {id for id, _ in evidence}}
+        for id, each in evidence:
+            copies[id][each.episode] = each
+            self._sum += int(digest([id, each.model_dump(exclude_defaults=True)]), 16)
+        self._evidence = self._evidence | copies
+
+    def _fold(self, id: str) -> StoredRule:
+        history = self._history[id]
+        latest = max(history, key=_rank) if len(history) > 1 else history[0]
+        if not (evidence := self._evidence.get(id)):
+            return latest
+        wins = sum(each.won for each in evidence.values())
+        return latest.model_copy(update={"wins": wins, "losses": len(evidence) - wins})
+
+    def _nearest(
+        self, vector: Vector, rows: "np.ndarray[tuple[int], np.dtype[np.intp]]", k: int
+    ) -> Scored:
+        self.check_embedder(vector)
+        # Row by row, unlike `@`: equal texts score exactly alike, and no BLAS thread spins.
+        scores = np.vecdot(self._index.matrix, vector)[rows]
+        if k < len(rows):
+            keep = scores >= np.partition(scores, -k)[-k]
+            rows, scores = rows[keep], scores[keep]
+        best = np.argsort(-scores, kind="stable")[:k]
+        return [(self._rules[self._index.rules[rows[i]].id], float(scores[i])) for i in best]
+
+
+def other_embedder(location: str, theirs: str, ours: str) -> InputError:
+    return InputError(
+        f"The memory {location} was made with the embedder {theirs}, not {ours}. Name that one "
+        "under [embedder] in mpr.toml (embeddings= in Python), or move the rules to a new memory "
+        "with `mpr rules export` and `mpr rules import`."
+    )
+
+
+def _rank(rule: StoredRule) -> tuple[bool, int, bool, bool, str]:
+    """Which revision stands. A person's outranks any that the gate wrote without seeing it."""
+    retired, by_user = rule.status == "retired", rule.source == "user"
+    return rule.approved, rule.revision, by_user, retired, rule.model_dump_json()
