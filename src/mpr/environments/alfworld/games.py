@@ -1,0 +1,121 @@
+"""Finding and reading game files in the official layout: `split/task/trial/game.tw-pddl`."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from mpr.environment import Task
+from mpr.environments.alfworld.cache import cache_dir
+from mpr.errors import InputError
+from mpr.text import one_line
+
+GAME_FILE = "game.tw-pddl"
+RELEASE = "json_2.1.1"
+MAX_GAME_BYTES = 5_000_000
+_GET_GAMES = "Name the folder that holds json_2.1.1, or fetch the games with `mpr data download`."
+
+
+@dataclass(frozen=True)
+class GameFile:
+    domain: str
+    grammar: str
+    problem: str
+    solvable: bool = True
+
+    def as_json(self) -> dict[str, str | bool]:
+        return {
+            "pddl_domain": self.domain,
+            "grammar": self.grammar,
+            "pddl_problem": self.problem,
+            "solvable": self.solvable,
+        }
+
+
+def corrupt(path: Path, reason: str) -> InputError:
+    return InputError(
+        f"The game file {path} is corrupt: {one_line(reason, 160)}. "
+        "Delete it, or restore it with `mpr data download --force`."
+    )
+
+
+def read_game(path: Path) -> GameFile:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_GAME_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read the game file {path}: {error.strerror}.") from error
+    if len(raw) > MAX_GAME_BYTES:
+        raise corrupt(path, f"it is over the limit of {MAX_GAME_BYTES:,} bytes")
+    try:
+        data = json.loads(raw)
+    except (ValueError, RecursionError) as error:
+        raise corrupt(path, f"it is not valid JSON ({error})") from error
+    if not isinstance(data, dict):
+        raise corrupt(path, "it is not a JSON object")
+    if data.get("solvable") is False:
+        return GameFile("", "", "", solvable=False)
+    for key in ("pddl_domain", "grammar", "pddl_problem"):
+        if not isinstance(data.get(key), str):
+            raise corrupt(path, f"it has no `{key}` text")
+    solvable = bool(data.get("solvable"))
+    return GameFile(data["pddl_domain"], data["grammar"], data["pddl_problem"], solvable)
+
+
+def named_folder(data: str | Path | None) -> Path | None:
+    named = data or os.environ.get("ALFWORLD_DATA")
+    return Path(named).expanduser().resolve() if named else None
+
+
+def download_folder() -> Path:
+    return cache_dir() / "alfworld"
+
+
+def find_data(data: str | Path | None = None) -> Path | None:
+    """The folder of splits, or the one split that was named. None: nothing named or downloaded."""
+    named = named_folder(data)
+    folder = named or download_folder()
+    for candidate in (folder / RELEASE, folder):
+        if is_split(candidate) or splits_in(candidate):
+            return candidate
+    if named is None:
+        return None
+    source = "" if data else " (from ALFWORLD_DATA)"
+    problem = "holds no ALFWorld games" if os.path.isdir(named) else "is not a folder"  # noqa: PTH112
+    raise InputError(f"{named}{source} {problem}. {_GET_GAMES}")
+
+
+def require_data(data: str | Path | None) -> Path:
+    if (folder := find_data(data)) is None:
+        raise InputError(
+            "No ALFWorld games were found. Fetch them with `mpr data download`, "
+            "or name their folder with --data or ALFWORLD_DATA."
+        )
+    return folder
+
+
+def is_split(folder: Path) -> bool:
+    try:
+        return any(folder.glob(f"*/*/{GAME_FILE}"))
+    except OSError:
+        return False
+
+
+def splits_in(folder: Path) -> list[str]:
+    try:
+        return sorted(child.name for child in folder.iterdir() if is_split(child))
+    except OSError:
+        return []
+
+
+def playable_tasks(split: Path) -> list[Task]:
+    """The games that ALFWorld itself plays: solvable, with no slicing and no carried container."""
+    tasks = []
+    for path in sorted(split.glob(f"*/*/{GAME_FILE}")):
+        goal, trial = path.parts[-3:-1]
+        if "movable" not in goal and "Sliced" not in goal and read_game(path).solvable:
+            task = f"{split.name}/{goal}/{trial}"
+            tasks.append(Task(id=task, group=goal.split("-")[0], cluster=goal))
+    if not tasks:
+        raise InputError(f"{split} holds no playable game. {_GET_GAMES}")
+    return tasks

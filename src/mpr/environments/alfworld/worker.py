@@ -1,0 +1,57 @@
+"""The worker process: `python -m mpr.environments.alfworld.worker HOST_PID`.
+
+Only this process imports the engine, which is not thread-safe and rewrites `sys.argv`.
+"""
+
+import json
+import os
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+from mpr.errors import InputError
+from mpr.text import one_line
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=_exit_with, args=(int(sys.argv[1]),), daemon=True).start()
+    # The engine prints, from C++ too, so replies get a descriptor of their own.
+    replies = os.fdopen(os.dup(1), "w")
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    handlers = _handlers()
+    for line in sys.stdin.buffer:
+        request = json.loads(line)
+        try:
+            reply = handlers[request.pop("op")](**request)
+        except InputError as error:
+            reply = {"refused": str(error)}
+        except Exception as error:
+            reply = {"failed": one_line(f"{type(error).__name__}: {error}", 300)}
+        replies.write(json.dumps(reply) + "\n")
+        replies.flush()
+
+
+def _handlers() -> dict[str, Any]:
+    from mpr.environments.alfworld.engine import Engine
+
+    engine = Engine()
+
+    def play(path: str, version: str, history: list[str], command: str | None) -> dict[str, Any]:
+        return engine.game(Path(path), version).play(tuple(history), command)
+
+    return {"play": play}
+
+
+def _exit_with(host: int) -> None:
+    """A closed pipe is not enough: a fork of the host may hold it open, or the engine be busy."""
+    while os.getppid() == host:
+        time.sleep(0.5)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()
