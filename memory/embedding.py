@@ -1,20 +1,20 @@
 """Turning text into vectors: the default model, and any LangChain `Embeddings`."""
 
+import json
 import os
 import threading
 from collections.abc import Sequence
 from functools import cache, lru_cache
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 from langchain_core.embeddings import Embeddings
 from numpy.typing import NDArray
 
 from mpr.errors import InputError, ModelError, MprError
+from mpr.models.spec import ModelConfig, key_variable, provider_of
 from mpr.text import one_line
-
-if TYPE_CHECKING:
-    from mpr.config import ModelConfig
 
 Vector = NDArray[np.float32]
 
@@ -56,9 +56,12 @@ def _load() -> tuple[Any, Any]:
     import onnxruntime
     from tokenizers import Tokenizer
 
-    tokenizer = Tokenizer.from_file(_fetch("tokenizer.json"))
-    tokenizer.no_padding()
-    tokenizer.enable_truncation(_MAX_TOKENS)
+    # Set in the JSON, which tokenizers reads alike before and after its version 1.
+    spec = json.loads(Path(_fetch("tokenizer.json")).read_bytes())
+    spec["padding"], spec["truncation"]["max_length"] = None, _MAX_TOKENS
+    tokenizer: Any = Tokenizer.from_str(json.dumps(spec))
+    if hasattr(tokenizer, "compile"):
+        tokenizer = tokenizer.compile()
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     # With one thread there is no pool, whose spinning would starve a local model.
@@ -89,20 +92,18 @@ def default_embeddings() -> MiniLM:
     return MiniLM()
 
 
-def open_embeddings(config: "ModelConfig | None") -> Embeddings:
+def open_embeddings(config: ModelConfig | None) -> Embeddings:
     """The embedder that the [embedder] table names. Nothing is loaded or called yet."""
-    if config is None or config.model in (None, "", "local", DEFAULT_MODEL):
-        if config is not None and config.base_url and not config.model:
-            raise InputError("[embedder] has a base_url but no model. Name the server's model.")
-        if config is None or not config.base_url:
-            return default_embeddings()
-    model = str(config.model)
-    if config.base_url or model.startswith("openai:"):
-        return _openai(model.removeprefix("openai:"), config)
+    if config is None or (config.model in ("local", DEFAULT_MODEL) and not config.base_url):
+        return default_embeddings()
+    model = config.model
+    if model.startswith("openai:") or (config.base_url and not provider_of(model)):
+        return _openai(config)
     from langchain.embeddings import init_embeddings
 
+    options: dict[str, Any] = {"base_url": config.base_url} if config.base_url else {}
     try:
-        return init_embeddings(model)
+        return init_embeddings(model, **options)
     except (ImportError, ValueError) as error:
         raise InputError(
             f"Cannot use the embedder {model!r}: {one_line(str(error), 200)} "
@@ -110,12 +111,11 @@ def open_embeddings(config: "ModelConfig | None") -> Embeddings:
         ) from error
 
 
-def _openai(model: str, config: "ModelConfig") -> Embeddings:
+def _openai(config: ModelConfig) -> Embeddings:
     from langchain_openai import OpenAIEmbeddings
     from pydantic import SecretStr
 
-    # OpenAI's key goes to another server only if the user names its variable.
-    variable = config.api_key_env or (None if config.base_url else "OPENAI_API_KEY")
+    model, variable = config.model.removeprefix("openai:"), key_variable(config)
     key = os.environ.get(variable, "").strip() if variable else "none"
     if not key:
         raise InputError(f"The embedder {model} needs a key. Set {variable}.")
@@ -124,6 +124,7 @@ def _openai(model: str, config: "ModelConfig") -> Embeddings:
         base_url=config.base_url,
         api_key=SecretStr(key),
         timeout=config.timeout or 60,
+        max_retries=config.retries,
         # Otherwise it downloads a tokenizer and sends token ids, which few servers accept.
         check_embedding_ctx_length=False,
     )
