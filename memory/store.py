@@ -10,8 +10,11 @@ from langchain_core.embeddings import Embeddings
 from mpr.errors import InputError
 from mpr.memory import edits
 from mpr.memory.chroma import Cursor, Tables, Update
+from mpr.memory.conditions import check_rule
 from mpr.memory.embedding import Encoder, Vector, default_embeddings
+from mpr.memory.facts import Vocabulary
 from mpr.memory.folder import Folder
+from mpr.memory.packs import Pack, read_pack, write_pack
 from mpr.memory.server import Server
 from mpr.memory.snapshot import Batch, Snapshot
 from mpr.rule import Evidence, Rule, Status, StoredRule
@@ -19,8 +22,6 @@ from mpr.text import one_line
 
 if TYPE_CHECKING:
     from chromadb.api import ClientAPI
-
-    from mpr.memory.facts import Vocabulary
 
 __all__ = ["RuleMemory", "Snapshot"]
 
@@ -111,8 +112,6 @@ class RuleMemory:
 
     def add(self, rule: Rule | str, *, enforce: bool = True) -> StoredRule:
         """State a rule of your own. A duplicate merges with the stored one, which becomes yours."""
-        from mpr.memory.conditions import check_rule
-
         rule = edits.make_rule(text=rule) if isinstance(rule, str) else rule
         check_rule(rule)
         with self._lock:
@@ -131,19 +130,19 @@ class RuleMemory:
 
     def export_pack(self, path: str | Path, description: str = "") -> int:
         """Write every rule that is not retired to a YAML pack, and say how many."""
-        from mpr.memory.packs import write_pack
-
         rules = [rule for rule in self.rules() if rule.status != "retired"]
         write_pack(Path(path), rules, description)
         return len(rules)
 
     def import_pack(
-        self, path: str | Path, *, enforce: bool = False, vocabulary: "Vocabulary | None" = None
+        self,
+        path: str | Path | Pack,
+        *,
+        enforce: bool = False,
+        vocabulary: Vocabulary | None = None,
     ) -> edits.Imported:
         """Add a pack's rules, all or none. They only advise, unless you ask to `enforce`."""
-        from mpr.memory.packs import read_pack
-
-        pack = read_pack(Path(path))
+        pack = path if isinstance(path, Pack) else read_pack(Path(path))
         pack.check(vocabulary)
         with self._lock:
             result = edits.imported(self._current().rules, pack.rules, pack.path.name, enforce)
