@@ -25,6 +25,7 @@ MAX_GAMES = 72
 MAX_POSITIONS = 64
 # Fast Downward keeps every state that it has seen until the game is loaded again.
 MAX_STATES = 2000
+_PREDICATE = re.compile(r"([\w-]+)\s*\(")
 
 History = tuple[str, ...]
 Facts = dict[Any, tuple[Any, ...]]
@@ -64,7 +65,7 @@ class Game:
         self._objects = translation.objects
         self._parameters = translation.parameters
         self._entities = _entities(translation.facts, translation.objects)
-        self._names = {key: entity.name for key, entity in self._entities.items()}
+        self.names = {key: entity.name for key, entity in self._entities.items()}
         self._queried = {word.removeprefix("not_") for word in _PREDICATE.findall(file.grammar)}
         self._derived: dict[tuple[str, str], tuple[str, tuple[tuple[Any, Any], ...]]] = {}
         self._positions: OrderedDict[History, Position] = OrderedDict()
@@ -127,7 +128,7 @@ class Game:
             template = self._logic.actions[name.partition(" ")[0]].template
             command = self._derive(template, name, facts)
             if "{" in command:
-                command = command.format(**self._names)
+                command = command.format(**self.names)
             operators.setdefault(command, (operator.id, operator.nb_effect_atoms, name))
         state = self.library.get_state_id()
         return Position(state, facts, operators, text, self.library.check_goal())
@@ -169,9 +170,6 @@ class Game:
         return {signature: tuple(sorted(facts)) for signature, facts in grouped.items()}
 
 
-_PREDICATE = re.compile(r"([\w-]+)\s*\(")
-
-
 def _assert_fact(facts: Facts, fact: Any) -> None:
     opposite = fact.negate()
     if kept := facts.get(opposite.signature):
@@ -204,20 +202,19 @@ class Engine:
             if len(self._games) >= MAX_GAMES:
                 self._spare.append(self._games.popitem(last=False)[1].library)
             try:
-                self._games[key] = self._load(file)
+                self._games[key] = self.try_out(file)
+            except OSError:
+                raise  # The machine is at fault, not the file.
             except (Exception, SystemExit) as error:  # The translator exits on some bad input.
                 reason = f"the engine cannot load it ({type(error).__name__}: {error})"
                 raise corrupt(path, reason) from error
+            self._spare.pop()
         self._games.move_to_end(key)
         return self._games[key]
 
-    def _load(self, file: GameFile) -> Game:
+    def try_out(self, file: GameFile) -> Game:
+        """A game that is not kept: it is playable until the next one is loaded."""
         shortcuts.forget_facts()
-        game = Game(file, self._spare_library())
-        self._spare.pop()
-        return game
-
-    def _spare_library(self) -> Any:
         if not self._spare:
             self._spare.append(shortcuts.load_library())
-        return self._spare[-1]
+        return Game(file, self._spare[-1])

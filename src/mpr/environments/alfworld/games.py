@@ -94,6 +94,12 @@ def require_data(data: str | Path | None) -> Path:
     return folder
 
 
+def root_and_splits(data: str | Path | None) -> tuple[Path, list[str]]:
+    """The folder that task ids start from, and the splits that `data` covers."""
+    folder = require_data(data)
+    return (folder.parent, [folder.name]) if is_split(folder) else (folder, splits_in(folder))
+
+
 def is_split(folder: Path) -> bool:
     try:
         return any(folder.glob(f"*/*/{GAME_FILE}"))

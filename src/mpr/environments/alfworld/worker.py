@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from mpr.environments.alfworld.practice import parse_id
 from mpr.errors import InputError
 from mpr.text import one_line
 
@@ -37,13 +38,17 @@ def main() -> None:
 
 def _handlers() -> dict[str, Any]:
     from mpr.environments.alfworld.engine import Engine
+    from mpr.environments.alfworld.generator import generate
 
     engine = Engine()
 
     def play(path: str, version: str, history: list[str], command: str | None) -> dict[str, Any]:
         return engine.game(Path(path), version).play(tuple(history), command)
 
-    return {"play": play}
+    def practice(task: str) -> dict[str, Any]:
+        return generate(parse_id(task), engine).as_json()
+
+    return {"play": play, "practice": practice}
 
 
 def _exit_with(host: int) -> None:

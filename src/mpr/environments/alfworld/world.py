@@ -1,10 +1,12 @@
 """ALFWorld as an `Environment`."""
 
+import json
 from functools import lru_cache
 from pathlib import Path
 
 from mpr.environment import Task
-from mpr.environments.alfworld import games
+from mpr.environments.alfworld import games, practice
+from mpr.environments.alfworld.cache import cache_dir, write_whole
 from mpr.environments.alfworld.commands import Commands, read_commands
 from mpr.environments.alfworld.pool import require_engine, shared_pool
 from mpr.environments.alfworld.session import GameSession
@@ -52,6 +54,11 @@ class AlfWorld:
         self._root = folder
         self._tasks: list[Task] | None = None
 
+    @staticmethod
+    def practice(split: str, count: int | None = None, seed: int = 0) -> "AlfWorld":
+        """Generated games that need no download. `split` is "train" or "test"."""
+        return _PracticeWorld(split, count, seed)
+
     def tasks(self) -> list[Task]:
         if self._tasks is None:
             self._tasks = games.playable_tasks(self._root / self.label)
@@ -60,11 +67,13 @@ class AlfWorld:
     def open(self, task: str) -> GameSession:
         shared_pool().users.add(self)
         path = self.game_file(task)
-        status = path.stat()
-        version = f"{status.st_mtime_ns}-{status.st_size}"
+        version = _version(path)
         return GameSession(path, version, _commands(path, version))
 
     def game_file(self, task: str) -> Path:
+        """The task's file. A practice game is generated first, unless it is in the cache."""
+        if task.startswith(practice.PREFIX):
+            return _practice_file(task)
         parts = task.split("/")
         path = self._root.joinpath(*parts, games.GAME_FILE)
         if len(parts) != 3 or ".." in parts or len(task) > 250 or not path.is_file():
@@ -77,6 +86,37 @@ class AlfWorld:
     def close(self) -> None:
         """Stops the workers, unless another `AlfWorld` uses them. They start again on demand."""
         shared_pool().release(self)
+
+
+class _PracticeWorld(AlfWorld):
+    def __init__(self, split: str, count: int | None, seed: int) -> None:
+        require_engine()
+        self._tasks = practice.practice_tasks(split, count, seed)
+        self.label = f"practice {split}"
+
+    def game_file(self, task: str) -> Path:
+        return _practice_file(task)
+
+
+def _practice_file(task: str) -> Path:
+    path = practice.parse_id(task).path
+    try:
+        _commands(path, _version(path))
+    except (OSError, InputError):  # Missing or damaged. Racing processes write the same bytes.
+        game = shared_pool().ask(str(path), {"op": "practice", "task": task})
+        try:
+            write_whole(path, json.dumps(game).encode())
+        except OSError as error:
+            raise InputError(
+                f"Cannot save a practice game in {cache_dir()}: {error.strerror}. "
+                "Set MPR_CACHE_DIR to a folder that you can write to."
+            ) from error
+    return path
+
+
+def _version(path: Path) -> str:
+    status = path.stat()
+    return f"{status.st_mtime_ns}-{status.st_size}"
 
 
 @lru_cache(maxsize=512)
