@@ -252,6 +252,10 @@ def _source(table: Mapping[str, Any], where: str) -> Source:
 
 def _validate(kind: type[M], values: Mapping[str, Any], label: str) -> M:
     """`label` shows how a key is spelled where it was written. Values are never echoed."""
+    if switch := next((key for key, value in values.items() if isinstance(value, bool)), None):
+        # Pydantic would read `true` as the number 1.
+        place = label.removesuffix("{}") + one_line(switch, 60)
+        raise InputError(f"{place}: no setting is true or false. Give a number or text.")
     try:
         return kind.model_validate(values)
     except ValidationError as error:

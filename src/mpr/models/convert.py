@@ -39,7 +39,8 @@ def convert(folder: Path, target: Path) -> None:
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
     for shard in sorted(folder.glob("model*.safetensors")):
-        for name, stored in sorted(safetensors.deserialize(shard.read_bytes())):
+        tensors = safetensors.deserialize(shard.read_bytes())  # type: ignore[no-untyped-call]
+        for name, stored in sorted(tensors):
             values = _as_floats(stored)
             if count := heads.get(name.split(".")[-2]):
                 values = _interleave(values, count)

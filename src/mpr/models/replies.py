@@ -16,10 +16,8 @@ MAX_JSON_STARTS = 50
 
 _MARKS = r"[ \t>*_`#-]{0,12}"
 _LABEL = rf"{_MARKS}(?:\d{{1,3}}[.)] {_MARKS})?(?:%s)(?: \d{{1,3}})?[*_ ]{{0,4}}:(?:\*\*|__)?"
-_ACTION = re.compile(
-    "^" + _LABEL % "(?:next |final |my )?action" + r"|(?<=[.!?] )\*{0,2}(?-i:Action):\*{0,2}",
-    re.IGNORECASE | re.MULTILINE,
-)
+_ACTION = re.compile("^" + _LABEL % "(?:next |final |my )?action", re.IGNORECASE | re.MULTILINE)
+_INLINE_ACTION = re.compile(r"(?<=[.!?] )\*{0,2}Action:\*{0,2}")
 _THOUGHT = re.compile("^" + _LABEL % "thought|think|reasoning", re.IGNORECASE | re.MULTILINE)
 _OBSERVATION = re.compile("^" + _LABEL % "observation", re.IGNORECASE | re.MULTILINE)
 _INPUT = re.compile("^" + _LABEL % "action input", re.IGNORECASE | re.MULTILINE)
@@ -28,7 +26,10 @@ _TAG = re.compile(r"<(/?)action>", re.IGNORECASE)
 _CALL = re.compile(r"`?([\w.-]{1,100})\s{0,20}\(?(?=\{)")
 _OBJECT = re.compile(r'\{\s{0,200}["}]')
 _ARTICLE = re.compile(r" (?:the|an?)(?= )", re.IGNORECASE)
-_DECORATION = " \t>*_`\"'.!,;-[]\u2022\u2018\u2019\u201c\u201d"
+_ARTICLE_OF_INSTANCE = re.compile(r" (?:the|an?)(?= \w+ \d)", re.IGNORECASE)
+_BULLET = re.compile(r"^(?:[>\u2022] ?|[*-] |\d{1,3}[.)] )")
+_PROSE = re.compile(r"[.,;!?] |\?$")
+_PAIRS = ('""', "''", "**", "__", "[]", "\u201c\u201d", "\u2018\u2019")
 
 
 @dataclass(frozen=True)
@@ -71,9 +72,15 @@ def _split_thinking(reply: str) -> tuple[str, str]:
     return thinking.replace("<think>", "") + unfinished, text.strip()
 
 
+def _action_label(text: str) -> re.Match[str] | None:
+    """The first label. One in the middle of a line counts unless it may be inside JSON."""
+    labels = (_ACTION.search(text), _INLINE_ACTION.search(text.partition("{")[0]))
+    return min(filter(None, labels), key=lambda label: label.start(), default=None)
+
+
 def _before_observation(text: str) -> str:
     """Drop what a model imagines after its action. An observation that it echoes first stays."""
-    action = _ACTION.search(text)
+    action = _action_label(text)
     imagined = _OBSERVATION.search(text, action.end()) if action else None
     return text[: imagined.start()] if imagined else text
 
@@ -89,7 +96,7 @@ def _stated_action(text: str) -> tuple[str, str | None]:
     before, *tagged = _TAG.split(text, maxsplit=2)
     if tagged and not tagged[0]:
         return before, tagged[1]
-    if label := _ACTION.search(text):
+    if label := _action_label(text):
         rest = text[label.end() :]
         ends = [end.start() for each in (_ACTION, _THOUGHT) if (end := each.search(rest, 1))]
         return text[: label.start()], rest[: min(ends, default=None)]
@@ -103,7 +110,7 @@ def _labelled(stated: str, syntax: Syntax, offered: Sequence[str]) -> str | None
         return command
     if not syntax.templates:
         return _free_form(text)
-    return _tool_call(text) or line.strip(_DECORATION) or None
+    return _tool_call(text) or _undecorated(line) or None
 
 
 def _first_command(text: str, syntax: Syntax, offered: Sequence[str]) -> tuple[str, str | None]:
@@ -128,21 +135,26 @@ def _command(line: str, syntax: Syntax, offered: Sequence[str]) -> str | None:
         return syntax.parse(line).text
     if len(line) > MAX_COMMAND_CHARS:
         return None
-    plain = " ".join(line.replace("`", "").replace("**", "").split()).strip(_DECORATION)
-    plain = re.sub(r"^\d{1,3}[.)] ", "", plain)
-    spellings = [_ARTICLE.sub("", plain), plain]
+    plain = _undecorated(line)
     on_offer = {action.lower(): action for action in offered}
-    for spelling in reversed(spellings):
+    for spelling in (plain, _ARTICLE.sub("", plain)):
         for form in (spelling, syntax.parse(spelling).text):
             if form.lower() in on_offer:
                 return syntax.parse(on_offer[form.lower()]).text
-    for spelling in spellings:
-        action = syntax.parse(spelling)
-        if action.known and action.name in syntax.templates:
-            # A verb in capitals shows that the capitals of its arguments are only style.
-            styled = not spelling.startswith(action.text.partition(" ")[0])
-            return syntax.parse(spelling.lower()).text if styled else action.text
-    return None
+    # Only the article of a numbered thing is surely no part of its name.
+    plain = _ARTICLE_OF_INSTANCE.sub("", plain)
+    action = syntax.parse(plain)
+    if not action.known or action.name not in syntax.templates or _PROSE.search(plain):
+        return None
+    # A verb in capitals shows that the capitals of its arguments are only style.
+    styled = plain[:1].isupper() and action.text[:1].islower()
+    return syntax.parse(plain.lower()).text if styled else action.text
+
+
+def _undecorated(line: str) -> str:
+    plain = " ".join(line.replace("`", "").replace("**", "").split())
+    plain = _BULLET.sub("", plain).rstrip(".!,; ")
+    return plain[1:-1].rstrip(".!,; ").strip() if plain[:1] + plain[-1:] in _PAIRS else plain
 
 
 def _free_form(text: str) -> str | None:
