@@ -79,8 +79,10 @@ class _Handler(BaseHTTPRequestHandler):
             super().handle()
 
     def do_GET(self):
-        found = self.path == "/v1/models"
-        self._send(Fault(200 if found else 404), b'{"data": [{"id": "scripted"}]}')
+        if self.path == "/v1/models":
+            self._send(Fault(), b'{"data": [{"id": "scripted"}]}')
+        else:
+            self._send(Fault(404), b"{}")
 
     def do_POST(self):
         server = self.server

@@ -3,11 +3,11 @@ from pathlib import Path
 
 import pytest
 import typer
+from scripted import ScriptedServer, in_turn
 from typer.testing import CliRunner
 
 from mpr.cli import checkup
 from mpr.cli.doctor import doctor
-from scripted import ScriptedServer, in_turn
 
 app = typer.Typer()
 app.command()(doctor)
@@ -38,7 +38,7 @@ def test_each_problem_comes_with_its_fix():
     code, rows = run("--model", "openai:gpt-4.1", "--data", "nowhere", "--memory", "file")
     assert code == 1
     assert "Set the variable OPENAI_API_KEY" in rows["actor"]
-    assert rows["data"].startswith("problem: nowhere")
+    assert "nowhere is not a folder" in rows["data"]
     assert "Name a folder" in rows["memory"]
 
 

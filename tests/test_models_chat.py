@@ -11,13 +11,13 @@ import pytest
 from langchain_core.messages import AIMessage
 from langchain_openai import ChatOpenAI
 from langgraph.graph import START, StateGraph
+from scripted import OVERFLOW, Fault, ScriptedModel, ScriptedServer, in_turn
 
 from mpr.config import ModelConfig
 from mpr.errors import BudgetSpent, ContextOverflow, InputError, ModelError, StorageError
 from mpr.models import chat as chat_module
 from mpr.models.budget import Budget
 from mpr.models.chat import open_chat
-from scripted import OVERFLOW, Fault, ScriptedModel, ScriptedServer, in_turn
 
 HELLO = [{"role": "user", "content": "x" * 396}]  # 100 tokens on the scripted server
 KEY = "hunter2-0123456789"
@@ -88,7 +88,7 @@ def test_a_passing_fault_is_retried_in_one_layer(fault):
 def test_a_slow_answer_times_out(kind):
     with (
         ScriptedServer(in_turn(Fault(kind=kind))) as server,
-        pytest.raises(ModelError, match="in time.*Attempts: 2"),
+        pytest.raises(ModelError, match=r"in time.*Attempts: 2"),
     ):
         chat_for(server, timeout=0.2, retries=1).ask(HELLO)
 

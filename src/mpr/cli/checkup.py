@@ -125,7 +125,7 @@ def _memory(place: str) -> tuple[Status, str]:
     url = public_url(place).partition("?")[0]
     if url != place:
         return "problem", "Take the password or query out of the URL, and set MPR_CHROMA_TOKEN."
-    answer = _get(f"{url.rstrip('/')}/api/v2/heartbeat", os.environ.get("MPR_CHROMA_TOKEN"))
+    answer = _get(f"{url.rstrip('/')}/api/v2/auth/identity", os.environ.get("MPR_CHROMA_TOKEN"))
     if answer is not None and answer.status_code in (401, 403):
         return "problem", f"{url} refused the token. Set MPR_CHROMA_TOKEN."
     if answer is None or not answer.is_success:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -59,17 +59,18 @@ def read_action(reply: str, syntax: Syntax, offered: Sequence[str] | None = None
 
 def read_json(reply: str) -> dict[str, Any] | None:
     """The first whole JSON object outside the model's thinking."""
-    whole = _object_at(reply.strip(), 0)
-    if whole is not None and "</think>" not in reply.strip()[whole[1] :]:
-        return whole[0]
-    return next(_objects(_split_thinking(reply)[1]), None)
+    return _first_object(_split_thinking(reply)[1])
 
 
 def _split_thinking(reply: str) -> tuple[str, str]:
     """Some templates emit only the closing tag, and a reply that was cut off only the opening."""
-    thinking, _, text = reply.replace("\r\n", "\n").rpartition("</think>")
-    text, _, unfinished = text.partition("<think>")
-    return thinking.replace("<think>", "") + unfinished, text.strip()
+    reply = reply.replace("\r\n", "\n").strip()
+    thinking, closed, text = reply.partition("</think>")
+    inside_json = "{" in thinking and "<think>" not in thinking[:7] and text[:1] not in "\n"
+    if not closed or inside_json:
+        thinking, text = "", reply
+    text, _, unfinished = f"\n{text.strip()}".partition("\n<think>")
+    return thinking.removeprefix("<think>") + unfinished, text.strip()
 
 
 def _action_label(text: str) -> re.Match[str] | None:
@@ -88,7 +89,7 @@ def _before_observation(text: str) -> str:
 def _stated_action(text: str) -> tuple[str, str | None]:
     """The thought, and the text that a JSON field, a tag or a label marks as the action."""
     if found := _object_at(_FENCE.sub("", text).strip(), 0):
-        fields = {key.lower(): value for key, value in found[0].items()}
+        fields = {key.lower(): value for key, value in found.items()}
         if isinstance(action := fields.get("action"), str):
             if isinstance(args := fields.get("action_input", fields.get("args")), dict):
                 action = tool_action(action, args)
@@ -168,19 +169,20 @@ def _tool_call(text: str) -> str | None:
     """`name {JSON}`, or a name with ReAct's `Action Input:` below it."""
     text = _INPUT.sub("", text, count=1)
     call = _CALL.match(text)
-    found = call and _object_at(text, call.end())
-    return tool_action(call[1], found[0]) if call and found else None
+    found = _object_at(text, call.end()) if call else None
+    return tool_action(call[1], found) if call and found is not None else None
 
 
-def _objects(text: str) -> Iterator[dict[str, Any]]:
+def _first_object(text: str) -> dict[str, Any] | None:
     """Outermost objects only: a part of a broken one must not pass for the whole."""
     broken_until = 0
     for start in islice(_OBJECT.finditer(text), MAX_JSON_STARTS):
         if start.start() < broken_until:
             continue
-        if found := _object_at(text, start.start()):
-            yield found[0]
+        if (found := _object_at(text, start.start())) is not None:
+            return found
         broken_until = _closing_brace(text, start.start())
+    return None
 
 
 def _closing_brace(text: str, start: int) -> int:
@@ -192,9 +194,9 @@ def _closing_brace(text: str, start: int) -> int:
     return len(text)
 
 
-def _object_at(text: str, start: int) -> tuple[dict[str, Any], int] | None:
+def _object_at(text: str, start: int) -> dict[str, Any] | None:
     try:
-        value, end = json.JSONDecoder(strict=False).raw_decode(text, start)
+        value, _ = json.JSONDecoder(strict=False).raw_decode(text, start)
     except (ValueError, RecursionError):
         return None
-    return (value, end) if isinstance(value, dict) else None
+    return value if isinstance(value, dict) else None
