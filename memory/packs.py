@@ -14,7 +14,7 @@ from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
 from mpr.errors import InputError, StorageError
 from mpr.memory.conditions import check_rule
-from mpr.memory.edits import full_status
+from mpr.memory.curation import full_status
 from mpr.memory.facts import Vocabulary
 from mpr.memory.plain_yaml import Fault, Node, read_yaml
 from mpr.rule import StoredRule, rule_id

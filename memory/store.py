@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from langchain_core.embeddings import Embeddings
 
 from mpr.errors import InputError
-from mpr.memory import edits
+from mpr.memory import curation
 from mpr.memory.chroma import Cursor, Tables, Update
 from mpr.memory.conditions import check_rule
 from mpr.memory.embedding import Encoder, Vector, default_embeddings
@@ -112,16 +112,16 @@ class RuleMemory:
 
     def add(self, rule: Rule | str, *, enforce: bool = True) -> StoredRule:
         """State a rule of your own. A duplicate merges with the stored one, which becomes yours."""
-        rule = edits.make_rule(text=rule) if isinstance(rule, str) else rule
+        rule = curation.make_rule(text=rule) if isinstance(rule, str) else rule
         check_rule(rule)
         with self._lock:
-            return self._decide(edits.added(self._current().rules, rule, enforce))
+            return self._decide(curation.added(self._current().rules, rule, enforce))
 
     def approve(self, id: str) -> StoredRule:
         """Vouch for a rule: it is enforced if it can be, and the gate leaves it alone."""
         with self._lock:
             rule = self.get(id)
-            return self._settle(rule, edits.full_status(rule), "Approved by the user.")
+            return self._settle(rule, curation.full_status(rule), "Approved by the user.")
 
     def retire(self, id: str, reason: str = "Retired by the user.") -> StoredRule:
         """Withdraw a rule for good: the gate never revives it. Its history stays."""
@@ -140,12 +140,12 @@ class RuleMemory:
         *,
         enforce: bool = False,
         vocabulary: Vocabulary | None = None,
-    ) -> edits.Imported:
+    ) -> curation.Imported:
         """Add a pack's rules, all or none. They only advise, unless you ask to `enforce`."""
         pack = path if isinstance(path, Pack) else read_pack(Path(path))
         pack.check(vocabulary)
         with self._lock:
-            result = edits.imported(self._current().rules, pack.rules, pack.path.name, enforce)
+            result = curation.imported(self._current().rules, pack.rules, pack.path.name, enforce)
             self.write([*result.added, *result.enforced])
         return result
 

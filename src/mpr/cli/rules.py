@@ -103,7 +103,7 @@ def add(
 ) -> None:
     """State a rule of your own. A `forbid` is a constraint that never yields."""
     from mpr.memory.conditions import check_rule
-    from mpr.memory.edits import make_rule
+    from mpr.memory.curation import make_rule
 
     # An unset shell variable must not turn a narrow rule into a broad one.
     if any(value is not None and not value.strip() for value in (action, when)):
