@@ -21,7 +21,6 @@ from mpr.environments.alfworld import shortcuts
 from mpr.environments.alfworld.games import GameFile, corrupt, read_game
 from mpr.environments.alfworld.translation import translate
 
-MAX_GAMES = 72
 MAX_POSITIONS = 64
 # Fast Downward keeps every state that it has seen until the game is loaded again.
 MAX_STATES = 2000
@@ -190,8 +189,9 @@ def _entities(facts: list[list[str]], types: dict[str, str]) -> dict[str, Any]:
 class Engine:
     """The games played most recently, each in its own copy of Fast Downward."""
 
-    def __init__(self) -> None:
+    def __init__(self, capacity: int) -> None:
         shortcuts.install()
+        self._capacity = capacity
         self._games: OrderedDict[tuple[Path, str], Game] = OrderedDict()
         self._spare: list[Any] = []
 
@@ -199,7 +199,7 @@ class Engine:
         key = path, version
         if key not in self._games:
             file = read_game(path)
-            if len(self._games) >= MAX_GAMES:
+            if len(self._games) >= self._capacity:
                 self._spare.append(self._games.popitem(last=False)[1].library)
             try:
                 self._games[key] = self.try_out(file)

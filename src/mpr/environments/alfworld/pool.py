@@ -18,6 +18,8 @@ from mpr.text import one_line
 
 # A step is far cheaper than the agent around it, so more workers would only add memory.
 MAX_WORKERS = 3
+# Loaded games, over all workers. Each takes about 5 MB.
+MAX_GAMES = 78
 TIMEOUT_SECONDS = 120.0
 
 
@@ -36,8 +38,9 @@ class _Lost(Exception):
 class Worker:
     """One subprocess, started on first use, that answers a line of JSON with a line of JSON."""
 
-    def __init__(self, timeout: float = TIMEOUT_SECONDS) -> None:
-        self.timeout = timeout
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.timeout = TIMEOUT_SECONDS
         self.process: subprocess.Popen[bytes] | None = None
         self._lock = threading.Lock()
 
@@ -87,9 +90,10 @@ class Worker:
             "OPENBLAS_NUM_THREADS": "1",
             "ALFWORLD_DATA": tempfile.gettempdir(),  # Importing alfworld creates this folder.
         }
+        arguments = str(os.getpid()), str(self.capacity)
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
         self.process = subprocess.Popen(
-            [sys.executable, "-P", "-m", f"{__package__}.worker", str(os.getpid())],
+            [sys.executable, "-P", "-m", f"{__package__}.worker", *arguments],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._errors,
@@ -137,8 +141,8 @@ class Worker:
 class Pool:
     """Sends each game back to the worker that has it loaded, and a new game to the least busy."""
 
-    def __init__(self, size: int) -> None:
-        self.workers = [Worker() for _ in range(size)]
+    def __init__(self, size: int, games: int = MAX_GAMES) -> None:
+        self.workers = [Worker(games // size) for _ in range(size)]
         self.users: WeakSet[object] = WeakSet()
         self._homes: dict[str, Worker] = {}
         self._waiting = dict.fromkeys(self.workers, 0)
@@ -146,9 +150,8 @@ class Pool:
 
     def ask(self, game: str, request: dict[str, Any]) -> dict[str, Any]:
         with self._lock:
-            if game not in self._homes:
-                self._homes[game] = min(self.workers, key=self._cost)
-            worker = self._homes[game]
+            # Inserting it again keeps the games in order of use, as each worker keeps its own.
+            worker = self._homes[game] = self._homes.pop(game, None) or self._make_room()
             self._waiting[worker] += 1
         try:
             return worker.ask(request)
@@ -164,9 +167,12 @@ class Pool:
             for worker in self.workers:
                 worker.stop()
 
-    def _cost(self, worker: Worker) -> tuple[int, bool, int]:
-        games = sum(home is worker for home in self._homes.values())
-        return self._waiting[worker], worker.process is None, games
+    def _make_room(self) -> Worker:
+        homes = list(self._homes.values())
+        if free := [worker for worker in self.workers if homes.count(worker) < worker.capacity]:
+            return min(free, key=lambda worker: (self._waiting[worker], worker.process is None))
+        stalest = min(self._homes, key=lambda game: self._waiting[self._homes[game]])
+        return self._homes.pop(stalest)
 
 
 _POOLS: dict[int, Pool] = {}

@@ -1,4 +1,4 @@
-"""The worker process: `python -m mpr.environments.alfworld.worker HOST_PID`.
+"""The worker process: `python -m mpr.environments.alfworld.worker HOST_PID GAMES_TO_KEEP`.
 
 Only this process imports the engine, which is not thread-safe and rewrites `sys.argv`.
 """
@@ -23,7 +23,7 @@ def main() -> None:
     # The engine prints, from C++ too, so replies get a descriptor of their own.
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-    handlers = _handlers()
+    handlers = _handlers(int(sys.argv[2]))
     for line in sys.stdin.buffer:
         request = json.loads(line)
         try:
@@ -36,11 +36,11 @@ def main() -> None:
         replies.flush()
 
 
-def _handlers() -> dict[str, Any]:
+def _handlers(capacity: int) -> dict[str, Any]:
     from mpr.environments.alfworld.engine import Engine
     from mpr.environments.alfworld.generator import generate
 
-    engine = Engine()
+    engine = Engine(capacity)
 
     def play(path: str, version: str, history: list[str], command: str | None) -> dict[str, Any]:
         return engine.game(Path(path), version).play(tuple(history), command)
