@@ -114,6 +114,7 @@ def test_temperature_can_be_left_out():
         ("actor = 'x'", "write a table"),
         ("model = \u201cx\u201d", "smart quotes"),
         ('data = "C:\\games"', "single quotes"),
+        ("```toml\nseed = 1\n```", "Markdown fence"),
         ("max-steps = 1\nmax_steps = 2", "twice"),
         ("workers = 0", "workers.*greater than or equal to 1"),
         ("workers = true", "workers"),

@@ -224,6 +224,8 @@ def _toml_fix(line: str) -> str:
         return 'The line has smart quotes: replace them with straight ones (").'
     if re.search("[\u00a0\u200b\u202f\ufeff]", line):
         return "The line has a non-breaking or invisible space: replace it with a plain one."
+    if line.startswith("```"):
+        return "Remove the Markdown fence (```) around the settings."
     if "\\" in line:
         return "Put a path with backslashes in single quotes."
     return 'Write each setting once, as key = "text" or key = 1.5.'

@@ -33,8 +33,8 @@ class Server:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
-                # OpenMP threads that spin for long slow to a crawl beside any other busy process.
-                env={"GOMP_SPINCOUNT": "3000", **os.environ, "LLAMA_API_KEY": self.key},
+                # OpenMP threads that spin slow to a crawl beside any other busy process.
+                env={"OMP_WAIT_POLICY": "PASSIVE", **os.environ, "LLAMA_API_KEY": self.key},
                 start_new_session=True,
             )
             atexit.register(self.stop)
@@ -49,8 +49,8 @@ class Server:
         self.url = f"{address}/v1"
 
     def stop(self) -> None:
-        self.process.kill()
-        self.process.communicate()
+        with self.process:
+            self.process.kill()
         atexit.unregister(self.stop)
 
 
