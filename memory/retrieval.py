@@ -3,28 +3,46 @@
 import re
 from collections.abc import Collection
 
+from mpr.memory.index import ANYTHING
 from mpr.memory.snapshot import Snapshot
 from mpr.records import Hit, Recall, Seen
 from mpr.text import estimate_tokens, quoted
 
 NEAR_MISSES = 3
-_NUMBER = re.compile(r"\s+\d+\b")
+_VIEWS = 3
+_THING = re.compile(r"(?<![\w-])([\w-]+) \d+\b")
+_MORE_THINGS = re.compile(rf"(?:, (?:and )?an? {ANYTHING})+")
 
 
 def state_query(task: str, seen: Seen, last_action: str | None) -> str:
-    """A short text for the agent's situation. It is embedded at each step."""
+    """The agent's situation as a few short views, one a line.
+
+    Names of things swamp a short text's vector, and most lessons name none. So two views hide
+    them: what just happened, and the task. The third keeps those of the last action. Hiding names
+    also makes views repeat, so that most come from the embedder's cache.
+    """
+    text, action = seen["text"][:2000], (last_action or "")[:200]
+    offered = [each[:200] for each in seen.get("actions", [])[:500]]
+    kinds = set(_THING.findall(" ".join([*offered, action, text]).lower()))
+    goal = _first(task, 40)
+    general = re.sub(r"[\w-]+", lambda w: ANYTHING if w[0].lower() in kinds else w[0], goal)
     if last_action is None:
-        return _gist(task, 40)
-    return f"{_gist(task, 20)} {_gist(last_action, 8)}. {_gist(seen['text'], 14)}"
+        views = [goal, general]
+    else:
+        result = _first(_MORE_THINGS.sub("", _THING.sub(ANYTHING, text)), 24)
+        unnamed, named = (_first(_THING.sub(name, action), 8) for name in (ANYTHING, r"\1"))
+        views = [f"{unnamed}. {result}", general, f"{named}. {result}"]
+    return "\n".join(dict.fromkeys(views))
 
 
 def recall(
     snapshot: Snapshot, query: str, *, shown: Collection[str], k: int, tokens: int
 ) -> Recall:
-    """Of the `k` nearest rules, those not yet `shown` that fit in `tokens`; and the near misses."""
+    """Of the `k` best rules, those not yet `shown` that fit in `tokens`; and the near misses."""
     injected: list[Hit] = []
     missed: list[Hit] = []
-    for rank, (rule, score) in enumerate(snapshot.search(query, k + NEAR_MISSES if k else 0)):
+    views = [view for view in query.split("\n", _VIEWS - 1) if view.strip()]
+    for rank, (rule, score) in enumerate(snapshot.relevant(views, k + NEAR_MISSES if k else 0)):
         if rule.id in shown:
             continue
         hit = Hit(id=rule.id, score=round(score, 4))
@@ -41,5 +59,5 @@ def rule_line(text: str) -> str:
     return f"- {quoted(text)}"
 
 
-def _gist(text: str, words: int) -> str:
-    return " ".join(_NUMBER.sub("", text[: words * 12]).split()[:words])
+def _first(text: str, words: int) -> str:
+    return " ".join(text[: words * 12].split()[:words])

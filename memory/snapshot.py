@@ -1,18 +1,21 @@
 """One version of a memory: its records folded into rules, with exact search."""
 
 import copy
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from types import MappingProxyType
 
 import numpy as np
 
 from mpr.errors import InputError
 from mpr.memory.embedding import Encoder, Vector, default_embeddings
+from mpr.memory.index import Index, Rows, best
 from mpr.rule import Evidence, StoredRule, digest
 
 Scored = list[tuple[StoredRule, float]]
+
+# Of shared words beside the cosine. Chosen on the tuning set of benchmarks/retrieval.py.
+_WORD_WEIGHT = 0.65
 
 
 @dataclass(frozen=True)
@@ -26,22 +29,6 @@ class Batch:
         return bool(self.revisions or self.evidence)
 
 
-@dataclass
-class _Index:
-    """The rules' vectors in id order. Snapshots share it while only their evidence differs."""
-
-    rules: Sequence[StoredRule] = ()
-    vectors: Mapping[str, Vector] = field(default_factory=dict)
-
-    @cached_property
-    def matrix(self) -> Vector:
-        return np.stack([self.vectors[rule.text] for rule in self.rules])
-
-    @cached_property
-    def active(self) -> "np.ndarray[tuple[int], np.dtype[np.intp]]":
-        return np.flatnonzero([rule.active for rule in self.rules])
-
-
 class Snapshot:
     """An immutable view. Equal memories have equal versions, in whatever order they were made."""
 
@@ -53,7 +40,7 @@ class Snapshot:
         self._rules: dict[str, StoredRule] = {}
         self._history: dict[str, tuple[StoredRule, ...]] = {}
         self._evidence: dict[str, dict[str, Evidence]] = {}
-        self._index = _Index()
+        self._index = Index()
         self._sum = 0
 
     @classmethod
@@ -86,15 +73,25 @@ class Snapshot:
         """The `k` active rules nearest to a query. Ties go to the lower id."""
         if k <= 0 or not len(self._index.active):
             return []
-        self.check_embedder()
-        return self._nearest(self._encoder.query(query), self._index.active, k)
+        return self._best(self._cosines(self._encoder.query, query), self._index.active, k)
+
+    def relevant(self, views: Sequence[str], k: int) -> Scored:
+        """The `k` active rules that best fit several views of a situation, in meaning and words."""
+        if k <= 0 or not views or not len(self._index.active):
+            return []
+        fits = [
+            self._cosines(self._encoder.query, view) + _WORD_WEIGHT * self._index.overlaps(view)
+            for view in views
+        ]
+        # A 3-norm: fitting one view well counts for more than fitting all of them vaguely.
+        fit = np.maximum(fits, 0)
+        return self._best(np.cbrt((fit * fit * fit).sum(axis=0)), self._index.active, k)
 
     def similar(self, text: str, k: int) -> Scored:
         """The `k` rules whose text is most like this one, whatever their status."""
         if k <= 0 or not self._rules:
             return []
-        self.check_embedder()
-        return self._nearest(self._encoder.text(text), np.arange(len(self._rules)), k)
+        return self._best(self._cosines(self._encoder.text, text), np.arange(len(self._rules)), k)
 
     def check_embedder(self, vector: Vector | None = None) -> None:
         """Refuse an embedder, or a vector from it, that the stored vectors do not match."""
@@ -131,7 +128,7 @@ class Snapshot:
         executable: Iterable[StoredRule] = self.executable
         if batch.revisions:
             new._rules = dict(sorted(new._rules.items()))
-            new._index = _Index(list(new._rules.values()), {**vectors, **self._index.vectors})
+            new._index = Index(list(new._rules.values()), {**vectors, **self._index.vectors})
             executable = (r for r in new._index.rules if r.executable and r.status != "retired")
         new.executable = tuple(new._rules[rule.id] for rule in executable)
         return new
@@ -158,17 +155,15 @@ class Snapshot:
         wins = sum(each.won for each in evidence.values())
         return latest.model_copy(update={"wins": wins, "losses": len(evidence) - wins})
 
-    def _nearest(
-        self, vector: Vector, rows: "np.ndarray[tuple[int], np.dtype[np.intp]]", k: int
-    ) -> Scored:
+    def _cosines(self, encode: Callable[[str], Vector], text: str) -> Vector:
+        self.check_embedder()
+        vector = encode(text)
         self.check_embedder(vector)
-        # Row by row, unlike `@`: equal texts score exactly alike, and no BLAS thread spins.
-        scores = np.vecdot(self._index.matrix, vector)[rows]
-        if k < len(rows):
-            keep = scores >= np.partition(scores, -k)[-k]
-            rows, scores = rows[keep], scores[keep]
-        best = np.argsort(-scores, kind="stable")[:k]
-        return [(self._rules[self._index.rules[rows[i]].id], float(scores[i])) for i in best]
+        return self._index.cosines(vector)
+
+    def _best(self, scores: Vector, rows: Rows, k: int) -> Scored:
+        ids = ((self._index.rules[row].id, score) for row, score in best(scores, rows, k))
+        return [(self._rules[id], score) for id, score in ids]
 
 
 def other_embedder(location: str, theirs: str, ours: str) -> InputError:

@@ -1,7 +1,6 @@
 """Faults, against real processes and a real Chroma server."""
 
 import multiprocessing
-import os
 import resource
 import shutil
 import signal
@@ -137,7 +136,7 @@ def test_a_nearly_full_disk_is_not_written_to(tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
     with pytest.raises(StorageError, match="disk is full"):
         memory_at(tmp_path).add("Be brief.")
-    assert os.listdir(tmp_path) == [".lock"]
+    assert [file.name for file in tmp_path.iterdir()] == [".lock"]
 
 
 class ChromaServer:

@@ -1,5 +1,4 @@
 import json
-import os
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -106,7 +105,7 @@ def test_frozen_reads_once_and_touches_nothing(tmp_path):
 
 
 def test_frozen_needs_the_memory_and_the_namespace(tmp_path):
-    with pytest.raises(InputError, match="no memory at .*mpr train"):
+    with pytest.raises(InputError, match=r"no memory at .*mpr train"):
         memory_at(tmp_path / "typo", frozen=True).snapshot()
     assert not list(tmp_path.iterdir())
     memory_at(tmp_path).write()
@@ -121,7 +120,7 @@ def test_what_is_not_a_memory_is_refused_and_left_alone(tmp_path):
         for use in (RuleMemory.write, RuleMemory.snapshot, RuleMemory.purge):
             with pytest.raises(InputError, match=message):
                 use(memory_at(location))
-    assert os.listdir(tmp_path) == ["notes.txt"]
+    assert [file.name for file in tmp_path.iterdir()] == ["notes.txt"]
     (tmp_path / "mpr-memory.json").write_text(json.dumps({"format": 2}))
     with pytest.raises(InputError, match=r"format 2.*Upgrade"):
         memory_at(tmp_path).snapshot()
