@@ -4,6 +4,7 @@ import json
 import re
 import runpy
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from random import Random
 
@@ -113,12 +114,16 @@ def test_recorded_action_lists_give_their_outcomes(world, shared):
     real = AlfWorld(shared / "alfworld")
     replays = json.loads((shared / "cases" / "adapt" / "replays.json").read_text())
     assert len(replays) == 128
-    for replay in replays:
+
+    def check(replay):
         session = real.open(replay["game"])
         session.reset()
         seen = [session.step(action) for action in replay["actions"]]
         outcome = any(each.won for each in seen), sum(each.no_effect for each in seen)
         assert outcome == (replay["won"], replay["no_effect"]), replay["game"]
+
+    with ThreadPoolExecutor(3) as threads:  # Translating the games is the cost; workers share it.
+        list(threads.map(check, replays))
 
 
 def test_reset_gives_the_goal_and_the_syntax(world):

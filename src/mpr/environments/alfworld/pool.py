@@ -151,7 +151,8 @@ class Pool:
     def ask(self, game: str, request: dict[str, Any]) -> dict[str, Any]:
         with self._lock:
             # Inserting it again keeps the games in order of use, as each worker keeps its own.
-            worker = self._homes[game] = self._homes.pop(game, None) or self._make_room()
+            worker = self._homes.pop(game) if game in self._homes else self._make_room()
+            self._homes[game] = worker
             self._waiting[worker] += 1
         try:
             return worker.ask(request)
