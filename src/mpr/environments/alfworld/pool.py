@@ -18,7 +18,7 @@ from mpr.text import one_line
 
 # A step is far cheaper than the agent around it, so more workers would only add memory.
 MAX_WORKERS = 3
-# Loaded games, over all workers. Each takes about 5 MB.
+# Loaded games, over all workers. Each takes 5 to 8 MB.
 MAX_GAMES = 78
 TIMEOUT_SECONDS = 120.0
 
