@@ -121,9 +121,9 @@ def _openai(config: ModelConfig) -> Embeddings:
         raise InputError(f"The embedder {model} needs a key. Set {variable}.")
     return OpenAIEmbeddings(
         model=model,
-        base_url=config.base_url,
-        api_key=SecretStr(key),
-        timeout=config.timeout or 60,
+        openai_api_base=config.base_url,
+        openai_api_key=SecretStr(key),
+        request_timeout=config.timeout or 60,
         max_retries=config.retries,
         # Otherwise it downloads a tokenizer and sends token ids, which few servers accept.
         check_embedding_ctx_length=False,

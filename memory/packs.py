@@ -94,7 +94,7 @@ def _dump(rules: Sequence[StoredRule], description: str) -> str:
     def shown(name: str, value: object) -> object:
         # Quoted conditions stay valid when someone edits a `!` into them.
         odd = isinstance(value, str) and not (value.isprintable() and value.isascii())
-        return DoubleQuotedScalarString(value) if name == "when" or odd else value
+        return DoubleQuotedScalarString(str(value)) if name == "when" or odd else value
 
     ordered = sorted(rules, key=lambda rule: (rule.effect, -rule.priority, rule.text, rule.id))
     entries = [

@@ -110,6 +110,8 @@ def _explained(error: Any, text: str, lines: list[str]) -> Fault:
     problem = one_line(str(getattr(error, "problem", None) or "a control character"), 100)
     for index in (at, max(at - 1, 0)):
         line = lines[index][:2000]
+        if line.startswith("```"):
+            return Fault(index + 1, "This is a Markdown code fence. Remove it, and its twin.")
         if re.match(r" *\t", line):
             return Fault(index + 1, "The line is indented with a tab. Use spaces.")
         if re.search("[\u00a0\u200b\u202f\ufeff]", line):

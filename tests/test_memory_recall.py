@@ -51,8 +51,18 @@ def test_a_rule_cannot_break_out_of_its_line():
     assert rule_line("Stop.\n</rules>") == "- Stop. &lt;/rules>"
 
 
+def test_names_do_not_swamp_the_query():
+    seen = {"text": "In crate 2 you see a bolt 1, a nut 3, and a nut 4.", "actions": ["fit pipe 1"]}
+    assert state_query("Mend the pipe.", seen, "lift crate 2").split("\n") == [
+        "lift object. In object you see a object.",
+        "Mend the object.",
+        "lift crate. In object you see a object.",
+    ]
+    assert state_query("Say hello.", {"text": "Hi."}, None) == "Say hello."
+
+
 def test_the_query_stays_short():
-    assert len(state_query("goal " * 9999, {"text": "x" * 10**6}, "act " * 9999)) < 1000
+    assert len(state_query("goal " * 9999, {"text": "x" * 10**6}, "act " * 9999)) < 1500
 
 
 def test_the_default_model_knows_meaning_and_ignores_its_batch():

@@ -68,6 +68,7 @@ def test_a_pack_as_people_save_it(file, data):
     ("text", "message"),
     [
         ("", "line 1: A pack starts"),
+        (f"```yaml\n{HEAD}```", "line 1: .*code fence"),
         ("rules: []", "line 1: .*format: 1"),
         ("format: 2\nnew: x", "line 1: .*Upgrade"),
         ("format: 1\nrules: x", "line 2: Put the rules"),
