@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import struct
 import sys
 import tempfile
 import threading
@@ -20,6 +21,7 @@ LOCK_SECONDS = 120
 _MARKER = "mpr-memory.json"
 _DATABASE = "chroma.sqlite3"
 _INDEX_FOLDERS = "????????-????-????-????-????????????"
+_HEADER = struct.Struct("<iQQQQ")
 _SPARE_BYTES = 8_000_000
 # A first opening from several threads at once can raise.
 _opening = threading.Lock()
@@ -178,5 +180,26 @@ def _open(path: Path, work: Work) -> Update:
 
     with _opening:
         client: Any = chromadb.PersistentClient(path, client_settings("rust.RustBindingsAPI"))
-    with client:
-        return work(client)
+    try:
+        with client:
+            return work(client)
+    finally:
+        for header in path.glob(_INDEX_FOLDERS + "/header.bin"):
+            _scrub(header)
+
+
+def _scrub(header: Path) -> None:
+    """Chroma fills an index's unused room with stray process memory, which may hold a key or
+    another namespace's text. Zero it. The lengths serve only cosine indexes, and we have none.
+    """
+    data = header.read_bytes()
+    if len(data) < _HEADER.size:
+        return
+    version, _, _, count, size = _HEADER.unpack_from(data)
+    for name, used in (("data_level0.bin", count * size), ("length.bin", 0)):
+        if version == 1 and (path := header.with_name(name)).exists():
+            with path.open("r+b") as file:
+                file.seek(used)
+                if (spare := file.read()).strip(b"\0"):
+                    file.seek(used)
+                    file.write(bytes(len(spare)))

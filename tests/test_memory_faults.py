@@ -60,10 +60,12 @@ def write_many(location):
 def test_an_idle_process_loses_nothing_that_another_wrote(tmp_path):
     idle = memory_at(tmp_path)
     idle.write(rules("first", 5))
+    before = idle.snapshot()
     assert exit_code(started(write_many, tmp_path)) == 0
     idle.write(rules("last", 1100))
     snapshot = memory_at(tmp_path).snapshot()
     assert len(snapshot.rules) == 2205 and snapshot.version == idle.snapshot().version
+    assert all((snapshot.vectors[text] == v).all() for text, v in before.vectors.items())
     for rule in snapshot.rules.values():
         assert rule in [found for found, _ in snapshot.search(rule.text, 3)]
     with chromadb.PersistentClient(tmp_path) as client:

@@ -164,6 +164,13 @@ def test_namespaces_are_apart_and_a_purge_leaves_no_text(tmp_path, name):
     assert [rule.text for rule in memory_at(tmp_path, namespace="").rules()] == ["Keep this."]
 
 
+def test_no_stray_process_memory_reaches_the_folder(tmp_path):
+    memory_at(tmp_path).add("Be brief.")
+    empty_indexes = [*tmp_path.glob("*/data_level0.bin"), *tmp_path.glob("*/length.bin")]
+    assert len(empty_indexes) == 4
+    assert not any(any(file.read_bytes()) for file in empty_indexes)
+
+
 def test_duplicates_merge_and_become_the_users():
     memory = memory_at()
     assert memory.add("Be  brief.") == memory.add(" be BRIEF. ")
