@@ -22,7 +22,9 @@ LOOPS = ("exists", "exists_one", "all", "filter")
 FUNCTIONS = ("has", "size", "contains", "startsWith", "endsWith", "matches", "int", "double",
              "string", *LOOPS)  # fmt: skip
 
-_LITERAL = re.compile(r"""//[^\n]*|\b[rR](?:'[^']*'|"[^"]*")|'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*\"""")
+_LITERAL = re.compile(
+    r"""//[^\n]*|\b[rR](?:'[^']*'|"[^"]*")|'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*\""""
+)
 _NAME = re.compile(r"(?<![\w.])([A-Za-z_]\w*(?:\.[A-Za-z_]\w*)*)(\s*\()?")
 _CALL = re.compile(r"([A-Za-z_]\w*)\s*\(")
 _BOUND = re.compile(rf"\.(?:{'|'.join(LOOPS)})\s*\(\s*(\w+)")
@@ -53,7 +55,8 @@ class Condition:
             if function not in _KEYWORDS:
                 _require(function, FUNCTIONS, "function")
         self.paths = _paths(code)
-        self.constants = frozenset(found[1:-1] for found in _LITERAL.findall(source))
+        strings = (found[1:-1] for found in _LITERAL.findall(source))
+        self.constants = frozenset([*strings, *re.findall(r"\b\d[\d.]*", code)])
         self._shared = [path for path in self.paths if path[0] != "action"]
         self._own = [path[1:] for path in self.paths if path[0] == "action"]
         self._memo: dict[tuple[str, str], bool | None] = {}
@@ -106,16 +109,16 @@ def applies(rule: Rule, situation: Situation, action: str) -> bool | None:
     return _test_named(rule, situation, [action])[0]
 
 
-def matching(
-    rule: Rule, situation: Situation, among: Collection[str] | None = None, on_error: bool = False
-) -> list[str]:
+def matching(rule: Rule, situation: Situation, on_error: bool = False) -> list[str]:
     """The offered actions that the rule matches."""
-    named = situation.offered if rule.action is None else situation.by_name.get(rule.action)
-    actions = [action for action in named or () if among is None or action in among]
+    actions = situation.offered if rule.action is None else situation.by_name.get(rule.action)
     if not actions:
         return []
-    results = zip(actions, _test_named(rule, situation, actions), strict=True)
-    return [action for action, result in results if result or (on_error and result is None)]
+    key = (rule.action, rule.when, on_error)
+    if key not in situation.matches:
+        results = zip(actions, _test_named(rule, situation, actions), strict=True)
+        situation.matches[key] = [a for a, hit in results if hit or (on_error and hit is None)]
+    return situation.matches[key]
 
 
 def check_rule(rule: Rule, vocabulary: Vocabulary | None = None) -> None:

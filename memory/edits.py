@@ -1,101 +1,77 @@
-"""What a person's additions and imports change in a memory, as pure functions."""
+"""Reading a distiller's reply as edits."""
 
-import re
-from collections.abc import Container, Iterable, Mapping
-from dataclasses import dataclass
+from typing import Any
 
 from pydantic import ValidationError
 
 from mpr.errors import InputError
-from mpr.rule import Rule, Status, StoredRule, digest, rule_id
+from mpr.memory.conditions import check_rule
+from mpr.memory.facts import Vocabulary
+from mpr.records import Edit, Json
+from mpr.rule import Rule
+from mpr.text import one_line
 
-_CEL_TOKEN = re.compile(r"""'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*"|//.*|\w+|\S""")
-
-
-@dataclass(frozen=True)
-class Imported:
-    """What an import did. `kept` were in the memory already and stay as they were."""
-
-    added: list[StoredRule]
-    enforced: list[StoredRule]
-    kept: list[StoredRule]
+MAX_EDITS = 10
 
 
-def make_rule(**fields: object) -> Rule:
-    """A rule from what a person typed."""
+def read_edits(
+    reply: Json | None, vocabulary: Vocabulary, strict: bool = True
+) -> tuple[list[Edit], list[str]]:
+    """The usable edits, and what is wrong with the others, in words that allow a repair.
+
+    Unless `strict`, a rule whose condition is broken is kept as advice.
+    """
+    items = reply.get("edits") if reply else None
+    if not isinstance(items, list):
+        return [], ['The reply is not a JSON object with a list named "edits".']
+    edits, problems = [], []
+    for number, item in enumerate(items[:MAX_EDITS], 1):
+        try:
+            edits.append(_edit(item, vocabulary, strict))
+        except InputError as error:
+            problems.append(one_line(f"Edit {number}: {error}", 600))
+    return edits, problems
+
+
+def edits_schema(vocabulary: Vocabulary) -> Json:
+    """For a model too small to keep to the format unless its decoding is constrained."""
+    fields = {
+        "op": {"const": "add"},
+        "text": {"type": "string", "minLength": 15, "maxLength": 140},
+        "effect": {"enum": ["advise", "forbid", "prefer"]},
+        "action": {"enum": [*(vocabulary.actions or ()), None]},
+        "when": {"type": ["string", "null"], "maxLength": 80},
+    }
+    edit = {"type": "object", "properties": fields, "required": list(fields)}
+    edits = {"type": "array", "items": edit, "maxItems": 1}
+    return {"type": "object", "properties": {"edits": edits}, "required": ["edits"]}
+
+
+def _edit(item: Any, vocabulary: Vocabulary, strict: bool) -> Edit:
+    if not isinstance(item, dict):
+        raise InputError("It is not a JSON object.")
+    op, id_ = item.get("op", "add"), item.get("id")
+    if op not in ("add", "revise", "retire"):
+        raise InputError("`op` must be add, revise or retire.")
+    if op != "add" and not isinstance(id_, str):
+        raise InputError(f"`{op}` needs the `id` of an existing rule.")
+    rule = None if op == "retire" else _rule(item, vocabulary, strict).model_dump()
+    return Edit(op=op, id=None if op == "add" else one_line(str(id_), 40), rule=rule)
+
+
+def _rule(item: Json, vocabulary: Vocabulary, strict: bool) -> Rule:
     try:
-        return Rule.model_validate(fields)
+        given = {name: item[name] for name in Rule.model_fields if item.get(name) is not None}
+        rule = Rule.model_validate(given)
     except ValidationError as error:
         first = error.errors()[0]
-        raise InputError(f"The rule's {first['loc'][0]} is not valid. {first['msg']}.") from None
-
-
-def identity(rule: Rule) -> tuple[object, ...]:
-    """Equal for exact duplicates: by what they do or, for advice, by what they say."""
-    words = None if rule.executable else _plain(rule.text)
-    return rule.effect, rule.action, tuple(_CEL_TOKEN.findall(rule.when or "")), words
-
-
-def full_status(rule: Rule) -> Status:
-    return "enforced" if rule.executable else "advisory"
-
-
-def added(rules: Mapping[str, StoredRule], rule: Rule, enforce: bool) -> StoredRule:
-    """The revision that makes `rule` the user's, or the current one if it already is."""
-    status = full_status(rule) if enforce else "advisory"
-    mine = {"source": "user", "approved": True, "status": status, "priority": rule.priority}
-    old = _by_identity(rules.values()).get(identity(rule))
-    if old is None:
-        fields = rule.model_dump(include=set(Rule.model_fields)) | mine
-        return StoredRule(id=_free_id(rule, rules), reason="Added by the user.", **fields)
-    mine["text"] = old.text if _plain(old.text) == _plain(rule.text) else rule.text
-    if all(getattr(old, name) == value for name, value in mine.items()):
-        return old
-    return old.revised("Added by the user.", **mine)
-
-
-def imported(
-    rules: Mapping[str, StoredRule], pack: Iterable[StoredRule], name: str, enforce: bool
-) -> Imported:
-    result = Imported([], [], [])
-    known, taken = _by_identity(rules.values()), set(rules)
-    reason = f"Imported from {name}."
-    for rule in _by_identity(pack).values():
-        wanted = enforce and rule.status == "enforced"
-        old = known.get(identity(rule))
-        if old is None:
-            status = "advisory" if rule.status == "enforced" else rule.status
-            changes = {
-                "id": _free_id(rule, taken),
-                "reason": reason,
-                "status": full_status(rule) if wanted else status,
-                "approved": wanted,
-            }
-            result.added.append(rule.model_copy(update=changes))
-            taken.add(result.added[-1].id)
-        elif wanted and not (old.approved and old.status in ("retired", full_status(old))):
-            result.enforced.append(old.revised(reason, status=full_status(old), approved=True))
-        else:
-            result.kept.append(old)
-    return result
-
-
-def _by_identity(rules: Iterable[StoredRule]) -> dict[tuple[object, ...], StoredRule]:
-    """Among duplicates, the one with the most say."""
-    order = ("enforced", "advisory", "candidate", "retired")
-    found: dict[tuple[object, ...], StoredRule] = {}
-    for rule in sorted(rules, key=lambda rule: order.index(rule.status)):
-        found.setdefault(identity(rule), rule)
-    return found
-
-
-def _free_id(rule: Rule, taken: Container[str]) -> str:
-    """A rule keeps its id when revised, so this one's may by now belong to a different rule."""
-    id = rule_id(rule)
-    while id in taken:
-        id = "r" + digest(id)[:8]
-    return id
-
-
-def _plain(text: str) -> str:
-    return " ".join(text.casefold().split())
+        raise InputError(f"`{first['loc'][0]}`: {first['msg']}.") from error
+    if not rule.executable:
+        return Rule(text=rule.text)
+    try:
+        check_rule(rule, vocabulary)
+    except InputError:
+        if strict:
+            raise
+        return Rule(text=rule.text)
+    return rule

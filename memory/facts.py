@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import Any
 
-from mpr.records import Episode, Seen
+from mpr.records import Episode, Move, Seen
 from mpr.syntax import Action, Syntax, kind_of, syntax_of
 
 Facts = dict[str, Any]
@@ -122,6 +122,11 @@ class Situation:
         return self._described[text]
 
     @cached_property
+    def matches(self) -> dict[object, list[str]]:
+        """Which actions each rule matched here. Back-tests ask the same many times."""
+        return {}
+
+    @cached_property
     def _described(self) -> dict[str, Facts]:
         return {}
 
@@ -177,9 +182,7 @@ class Trail:
     moments: tuple[Moment, ...]
 
     @classmethod
-    def walk(
-        cls, episode: str, task: str, start: Seen, moves: Iterable[tuple[str, Seen]]
-    ) -> "Trail":
+    def walk(cls, episode: str, task: str, start: Seen, moves: Iterable[Move]) -> "Trail":
         situation = Situation.at_start(start)
         moments = []
         for action, result in moves:

@@ -76,9 +76,10 @@ class Guard:
     def _narrow(self, offered: Sequence[str]) -> list[str]:
         left = dict.fromkeys(offered)
         for rule in self.policy.constraints:
-            self._remove(left, rule, matching(rule, self.situation, left, on_error=True))
+            blocked = matching(rule, self.situation, on_error=True)
+            self._remove(left, rule, [action for action in blocked if action in left])
         for rule in self.policy.enforced:
-            matches = matching(rule, self.situation, left)
+            matches = [action for action in matching(rule, self.situation) if action in left]
             if not matches:
                 continue
             if rule.effect == "prefer":
@@ -98,7 +99,7 @@ class Guard:
         if actions:
             self.fired.append(rule.id)
         for action in actions:
-            del left[action]
+            left.pop(action, None)
             self._removed_by[action] = (rule, witness or action)
 
     def _rejection(self, layer: Layer, rule: StoredRule, action: str, note: str = "") -> Rejection:

@@ -8,6 +8,7 @@ from typing_extensions import TypedDict
 Role = Literal["actor", "reflector", "distiller"]
 Layer = Literal["reply", "environment", "constraint", "rule"]
 Outcome = Literal["won", "lost", "error"]
+Ruling = Literal["admitted", "merged", "revised", "rejected", "promoted", "demoted", "retired"]
 Json = dict[str, Any]
 
 
@@ -53,6 +54,10 @@ class Seen(TypedDict):
     sightings: NotRequired[dict[str, list[str]]]
     task: NotRequired[str]
     syntax: NotRequired[dict[str, list[str]]]
+
+
+Move = tuple[str, Seen]
+"""An action and its result."""
 
 
 class Hit(TypedDict):
@@ -139,7 +144,7 @@ class Decision(TypedDict):
 
     rule: str | None
     text: str
-    verdict: Literal["admitted", "merged", "revised", "rejected", "promoted", "demoted", "retired"]
+    verdict: Ruling
     reason: str
 
 

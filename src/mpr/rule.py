@@ -52,6 +52,11 @@ class Evidence(BaseModel):
     fired: int = Field(0, description="Steps at which it was enforced and narrowed the choice.")
     shadow: int = Field(0, description="Steps at which it would have blocked the action taken.")
 
+    @property
+    def followed(self) -> bool:
+        """Only then does the outcome say anything about following the rule."""
+        return not self.shadow
+
 
 class StoredRule(Rule):
     """One revision of a rule. `wins` and `losses` are summed from its evidence on reading."""
@@ -66,6 +71,7 @@ class StoredRule(Rule):
     environment: str = ""
     actor: str = Field("", description="The actor that its status was measured with.")
     approved: bool = Field(False, description="A person vouched for it; the gate leaves it alone.")
+    replaces: str | None = Field(None, description="The rule to retire once this one is enforced.")
     wins: int = 0
     losses: int = 0
 

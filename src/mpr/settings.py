@@ -68,3 +68,16 @@ def preset_settings(preset: str | None, training: bool) -> Settings:
     return Settings(
         gate=False, guard=not training, enforce="none", show_actions=False, constrain=False
     )
+
+
+class Schedule(BaseModel):
+    """How a run goes through its tasks."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    rounds: int = Field(1, ge=1, description="Attempts at each task. A solved one is left out.")
+    wave: int = Field(1, ge=1, description="Training episodes that all see the same memory.")
+    mine: bool = Field(False, description="Mine rules from the episodes, between rounds.")
+    trials: int = Field(0, ge=0, description="Cap on extra episodes played to test rules.")
+    reflections: int | None = Field(None, ge=0, description="Cap on losses reflected on a round.")
+    retry_temperature: float | None = Field(None, ge=0, description="The actor's, from round two.")

@@ -24,9 +24,14 @@ def one_line(text: str, limit: int | None = None) -> str:
     return line if limit is None or len(line) <= limit else line[: limit - 1] + "…"
 
 
+def untagged(text: str) -> str:
+    """Text that can neither close a prompt's tag nor open one."""
+    return re.sub(r"<(?=\s{0,9}/|[A-Za-z|])", "&lt;", printable(text))
+
+
 def quoted(text: str, limit: int | None = None) -> str:
     """One line that cannot close the tag or start the section that a prompt puts it in."""
-    return re.sub(r"<(?=\s*/?\s*[A-Za-z|])", "&lt;", one_line(text, limit))
+    return untagged(one_line(text, limit))
 
 
 def estimate_tokens(text: str) -> int:

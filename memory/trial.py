@@ -1,0 +1,120 @@
+"""Paired trials: the same tasks and seeds, played with one set of rules and with another.
+
+Rules help in sets, and one alone often changes no outcome. So a proposal is tried as a set, and
+then pruned.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from math import sqrt
+
+from mpr.memory.backtest import agreement
+from mpr.memory.facts import Trail
+from mpr.rule import Evidence, StoredRule
+
+SPEED_BONUS = 0.3
+"""A win in no steps is worth this much more than a win at the step limit."""
+FIRST_LOOK = 10
+"""Tasks replayed without a rule before the others are paid for."""
+DISAGREEMENT = 2.0
+"""A rule is suspect if known wins are this much likelier, in nats, without it."""
+MAX_PASSES = 3
+
+
+@dataclass(frozen=True)
+class Result:
+    episode: str
+    won: bool
+    steps_used: float
+    """As a share of the step limit."""
+    evidence: Mapping[str, Evidence]
+    """By rule id, for the rules that fired."""
+
+    @property
+    def score(self) -> float:
+        return self.won * (1 + SPEED_BONUS * (1 - self.steps_used))
+
+
+Results = Mapping[str, Result]
+Play = Callable[[Sequence[StoredRule], Sequence[str]], Results]
+
+
+class OutOfTrials(Exception):
+    """The cap on trial episodes is reached."""
+
+
+@dataclass(frozen=True)
+class Contender:
+    rules: Sequence[StoredRule]
+    results: Results
+    dropped: Mapping[str, str] = field(default_factory=dict)
+    """Rule id -> why it was pruned."""
+
+    @property
+    def wins(self) -> int:
+        return sum(result.won for result in self.results.values())
+
+
+def lead(a: Results, b: Results) -> float:
+    """How far `a` is ahead of `b` on `a`'s tasks, in standard errors of the paired difference."""
+    differences = [result.score - b[task].score for task, result in a.items()]
+    spread = sqrt(sum(difference**2 for difference in differences))
+    return sum(differences) / spread if spread else 0.0
+
+
+def contend(
+    rules: Sequence[StoredRule], tasks: Sequence[str], play: Play, wins: Sequence[Trail]
+) -> Contender:
+    """The best subset of `rules` that can be found within the cap."""
+    best = Contender(rules, play(rules, tasks))
+    try:
+        # Several harmful rules hide each other in play. Known wins expose them all at once.
+        if suspects := _suspects(rules, wins):
+            best = _without(best, suspects, play) or best
+        for _ in range(MAX_PASSES):
+            before = best
+            for rule in before.rules:
+                if not rule.approved:
+                    best = _without(best, [rule], play) or best
+            if best is before:
+                break
+    except OutOfTrials:
+        pass
+    return best
+
+
+def _suspects(rules: Sequence[StoredRule], wins: Sequence[Trail]) -> list[StoredRule]:
+    kept, suspects = list(rules), list[StoredRule]()
+    while True:
+        base = agreement(kept, wins)
+        open_ = [rule for rule in kept if rule.effect == "prefer" and not rule.approved]
+        gains = [agreement([r for r in kept if r is not rule], wins) - base for rule in open_]
+        if max(gains, default=0) < DISAGREEMENT:
+            return suspects
+        suspects.append(open_[gains.index(max(gains))])
+        kept.remove(suspects[-1])
+
+
+def _without(best: Contender, removed: Sequence[StoredRule], play: Play) -> Contender | None:
+    """The set without some rules, if it plays better. Only tasks where they fired can differ."""
+    ids = {rule.id for rule in removed}
+    rules = [rule for rule in best.rules if rule.id not in ids]
+    tasks = [task for task, result in best.results.items() if ids & result.evidence.keys()]
+    lost = [task for task in tasks if not best.results[task].won]
+    first = lost[:FIRST_LOOK]
+    if not any(result.won for result in play(rules, first).values()):
+        return None
+    results: dict[str, Result] = {}
+    # Replaying only losses flatters any change, so wins come next, a few at a time.
+    queue = first + [task for task in tasks if task not in lost] + lost[FIRST_LOOK:]
+    for start in range(0, len(queue), FIRST_LOOK):
+        results |= play(rules, queue[start : start + FIRST_LOOK])
+        if lead(results, best.results) < 0 and start:
+            return None
+    if lead(results, best.results) < 1:
+        return None
+    better = Contender(rules, {**best.results, **results})
+    reason = (
+        f"Trial: {better.wins} of {len(best.results)} tasks won without it, {best.wins} with it."
+    )
+    return Contender(rules, better.results, {**best.dropped, **dict.fromkeys(ids, reason)})
