@@ -1,0 +1,1 @@
+"""Wiring only: `agent` plays one task, and `training` plays many, in rounds."""

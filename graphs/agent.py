@@ -1,0 +1,112 @@
+"""The agent: one task, with retries. It is one flat graph, so Studio can stop before any node.
+
+START -> reset -> recall -> actor -> guard -> step -> evaluator
+guard      rejected -> actor
+evaluator  continue -> recall | lost -> reflector -> distiller -> commit | won -> commit
+           memory frozen, or an error -> END
+commit     -> review, if switched on | lost with attempts left -> reset | otherwise END
+"""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+from langgraph.graph import START, StateGraph
+from langgraph.types import Checkpointer
+
+from mpr.errors import EpisodeError
+from mpr.graphs.unbounded import Graph, unbounded
+from mpr.nodes.actor import actor
+from mpr.nodes.commit import commit
+from mpr.nodes.distiller import distiller
+from mpr.nodes.environment import failed, reset, step
+from mpr.nodes.evaluator import evaluator, learns
+from mpr.nodes.guard import guard
+from mpr.nodes.kit import Kit
+from mpr.nodes.recall import recall
+from mpr.nodes.reflector import reflector
+from mpr.nodes.review import review
+from mpr.nodes.state import AgentInput, AgentOutput, AgentState, Update
+
+Node = Callable[[AgentState, Kit], Update]
+
+
+def agent_graph(
+    kit_for: Callable[[AgentState], Kit],
+    *,
+    input_schema: type[Any] = AgentInput,
+    context_schema: type[Any] | None = None,
+    checkpointer: Checkpointer = None,
+) -> Graph:
+    def after_evaluator(state: AgentState) -> Literal["recall", "reflector", "commit", "__end__"]:
+        if state["outcome"] is None:
+            return "recall"
+        kit = kit_for(state)
+        if not learns(state, kit, state["outcome"]):
+            return "__end__"
+        reflects = state["outcome"] == "lost" and state["settings"]["reflect"] and kit.reflector
+        return "reflector" if reflects else "commit"
+
+    builder = StateGraph(
+        AgentState, context_schema, input_schema=input_schema, output_schema=AgentOutput
+    )
+    for node in (
+        reset,
+        recall,
+        actor,
+        guard,
+        step,
+        evaluator,
+        reflector,
+        distiller,
+        commit,
+        review,
+    ):
+        builder.add_node(node.__name__, _bind(node, kit_for))
+    builder.add_edge(START, "reset")
+    builder.add_edge("reset", "recall")
+    builder.add_edge("recall", "actor")
+    builder.add_edge("actor", "guard")
+    builder.add_conditional_edges("guard", after_guard)
+    builder.add_edge("step", "evaluator")
+    builder.add_conditional_edges("evaluator", after_evaluator)
+    builder.add_conditional_edges("reflector", after_reflector)
+    builder.add_edge("distiller", "commit")
+    builder.add_conditional_edges("commit", after_commit)
+    builder.add_conditional_edges("review", after_review)
+    return unbounded(builder.compile(checkpointer, name="agent"))
+
+
+def after_guard(state: AgentState) -> Literal["actor", "step"]:
+    rejected = state["verdict"] is not None and not state["verdict"]["allowed"]
+    return "actor" if rejected and state["outcome"] is None else "step"
+
+
+def after_reflector(state: AgentState) -> Literal["distiller", "commit"]:
+    return "distiller" if state["settings"]["learn"] == "rules" else "commit"
+
+
+def after_commit(state: AgentState) -> Literal["review", "reset", "__end__"]:
+    return "review" if state["settings"]["review"] and state["decisions"] else after_review(state)
+
+
+def after_review(state: AgentState) -> Literal["reset", "__end__"]:
+    return "reset" if state["retry"] else "__end__"
+
+
+def _bind(node: Node, kit_for: Callable[[AgentState], Kit]) -> Any:
+    """Give a node its kit. Once an episode has ended, the nodes that play or learn pass it on."""
+    playing, learning = node in (recall, actor, guard, step), node in (reflector, distiller)
+
+    def run(state: AgentState) -> Update:
+        outcome = state.get("outcome")
+        if (playing and outcome) or (learning and outcome == "error"):
+            return {}
+        try:
+            return node(state, kit_for(state))
+        except EpisodeError as error:
+            if not (playing or learning):
+                raise
+            update = failed(error)
+            return update | {"episode": (state["episode"] or {}) | update} if learning else update
+
+    return run

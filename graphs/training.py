@@ -1,0 +1,65 @@
+"""Training: each unsolved task gets one attempt of `agent` a round. Evaluation is the same graph
+with a frozen memory.
+
+START -> begin -> line_up -> play -> commit
+commit   tasks left in the round -> play | learning rules -> study | otherwise the next round
+study    -> review, if switched on
+next     rounds and unsolved tasks left -> line_up | otherwise END
+"""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+from langgraph.graph import START, StateGraph
+from langgraph.types import Checkpointer
+
+from mpr.graphs.unbounded import Graph, unbounded
+from mpr.nodes.course import Course, TrainingOutput, TrainingState
+from mpr.nodes.rounds import begin, commit, line_up, play, review
+from mpr.nodes.state import Update
+from mpr.nodes.study import study
+
+Next = Literal["line_up", "__end__"]
+
+
+def training_graph(
+    course_for: Callable[[TrainingState], Course],
+    *,
+    input_schema: type[Any] = TrainingState,
+    context_schema: type[Any] | None = None,
+    checkpointer: Checkpointer = None,
+) -> Graph:
+    def bind(node: Callable[[TrainingState, Course], Update]) -> Any:
+        return lambda state: node(state, course_for(state))
+
+    def next_round(state: TrainingState) -> Next:
+        course = course_for(state)
+        unsolved = len(course.tasks) - len(state["solved"]) - len(state["errors"])
+        goes_on = unsolved and not state["stop"] and state["round"] < course.schedule.rounds
+        return "line_up" if goes_on else "__end__"
+
+    def after_commit(state: TrainingState) -> Literal["play", "study", "line_up", "__end__"]:
+        course = course_for(state)
+        if state["stop"]:
+            return "__end__"
+        if state["queue"]:
+            return "play"
+        return "study" if course.learns_rules and course.settings.gate else next_round(state)
+
+    def after_study(state: TrainingState) -> Literal["review", "line_up", "__end__"]:
+        return "review" if course_for(state).settings.review else next_round(state)
+
+    builder = StateGraph(
+        TrainingState, context_schema, input_schema=input_schema, output_schema=TrainingOutput
+    )
+    builder.add_node("begin", begin)
+    for node in (line_up, play, commit, study, review):
+        builder.add_node(node.__name__, bind(node))
+    builder.add_edge(START, "begin")
+    builder.add_edge("begin", "line_up")
+    builder.add_edge("line_up", "play")
+    builder.add_edge("play", "commit")
+    builder.add_conditional_edges("commit", after_commit)
+    builder.add_conditional_edges("study", after_study)
+    builder.add_conditional_edges("review", next_round)
+    return unbounded(builder.compile(checkpointer, name="training"))

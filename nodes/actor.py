@@ -1,0 +1,94 @@
+"""The `actor` node: propose the next action."""
+
+from random import Random
+
+from mpr.errors import ContextOverflow, InputError, ModelError
+from mpr.memory.guard import Guard
+from mpr.models.chat import Chat
+from mpr.models.lexical import CHOOSERS
+from mpr.models.replies import read_action
+from mpr.nodes.asking import ask, render
+from mpr.nodes.kit import Kit
+from mpr.nodes.stage import Stage
+from mpr.nodes.state import AgentState, Update
+from mpr.nodes.transcript import actor_prompt, said
+from mpr.records import Call, Message, Try
+
+
+def actor(state: AgentState, kit: Kit) -> Update:
+    stage, job = kit.stage(state), state.get("job") or {}
+    if "action" in job and not state["tries"] and len(state["steps"]) == len(job["steps"]):
+        return {"proposal": job["action"], "verdict": None}
+    if is_forced(stage.guard, stage.settings.guard):
+        return {"proposal": next(iter(stage.guard.allowed or ()), None), "verdict": None}
+
+    position = (state["task"], state["attempt"], len(state["steps"]), len(state["tries"]))
+    random = Random(repr((stage.settings.seed, *position)))
+    dropped = state["dropped"]
+    if isinstance(kit.actor, str):
+        proposal = _choose(kit.actor, stage, random)
+    else:
+        proposal, dropped = _ask_within_context(kit.actor, state, kit, random.getrandbits(31))
+    return {
+        "proposal": proposal["action"],
+        "tries": [*state["tries"], proposal],
+        "verdict": None,
+        "dropped": dropped,
+    }
+
+
+def is_forced(guard: Guard, guarding: bool) -> bool:
+    return guarding and guard.allowed is not None and len(guard.allowed) <= 1
+
+
+def _choose(name: str, stage: Stage, random: Random) -> Try:
+    situation, allowed = stage.situation, stage.guard.allowed
+    if allowed is None:
+        raise InputError(
+            f"The {name} actor chooses among offered actions, and this environment lists none. "
+            "Name a language model as the actor."
+        )
+    words, repeats = situation.facts["words"], situation.repeats
+    action = CHOOSERS[name](allowed, words, repeats, random) if allowed else None
+    return Try(action=action, thought="", calls=[], rejection=None)
+
+
+def _ask_within_context(chat: Chat, state: AgentState, kit: Kit, seed: int) -> tuple[Try, int]:
+    """On an overflow, leave out the older half of the steps that are still in the prompt."""
+    while True:
+        try:
+            return _ask(chat, state, kit, seed), state["dropped"]
+        except ContextOverflow as error:
+            droppable = len(state["steps"]) - 1 - state["dropped"]
+            if droppable <= 0:
+                fix = "Even one step does not fit. Give the model a longer context."
+                raise ModelError(f"{error} {fix}", final=True) from error
+            state = {**state, "dropped": state["dropped"] + (droppable + 1) // 2}
+
+
+def _ask(chat: Chat, state: AgentState, kit: Kit, seed: int) -> Try:
+    stage = kit.stage(state)
+    settings, allowed = stage.settings, stage.guard.allowed
+    # The local model is too small to form commands unaided; others get no help unless asked.
+    by_default = chat.local and settings.guard
+    listing = by_default if settings.show_actions is None else settings.show_actions
+    constrain = by_default if settings.constrain is None else settings.constrain
+    choices = [said("", action)["content"] for action in allowed or ()] if constrain else None
+    tries = [each for step in state["steps"] for each in step["tries"]] + state["tries"]
+    earlier = [call for each in tries for call in each["calls"]]
+    calls: list[Call] = []
+
+    def propose(prompt: list[Message]) -> Try:
+        options = {"choices": choices or None, "temperature": settings.temperature, "seed": seed}
+        calls.append(ask(chat, "actor", prompt, earlier + calls, **options))
+        offered = stage.situation.offered if settings.guard else None
+        reading = read_action(calls[-1]["reply"], stage.situation.syntax, offered)
+        return Try(action=reading.action, thought=reading.thought, calls=calls, rejection=None)
+
+    prompt = actor_prompt(state, kit.traits, allowed, listing)
+    draft = propose(prompt)
+    if not settings.critique or draft["action"] is None:
+        return draft
+    review = Message(role="user", content=render("critique"))
+    revised = propose([*prompt, said(draft["thought"], draft["action"]), review])
+    return revised if revised["action"] else draft

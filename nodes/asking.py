@@ -1,0 +1,52 @@
+"""Prompt templates, and model calls that are recorded."""
+
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from mpr.models.chat import Chat
+from mpr.records import Call, Message, Role, prompts_of
+from mpr.text import quoted
+
+
+def render(name: str, **values: Any) -> str:
+    return _templates().get_template(f"{name}.jinja").render(**values).strip()
+
+
+def ask(
+    chat: Chat, role: Role, prompt: list[Message], earlier: Sequence[Call], **options: Any
+) -> Call:
+    """Call the model. The record holds only what the prompt adds to the role's earlier one."""
+    reply = chat.ask(prompt, **options)
+    previous = prompts_of([call for call in earlier if call["role"] == role])
+    keep = 0
+    for old, new in zip(previous[-1] if previous else [], prompt, strict=False):
+        if old != new:
+            break
+        keep += 1
+    return Call(
+        role=role,
+        model=chat.name,
+        keep=keep,
+        sent=prompt[keep:],
+        reply=reply.text,
+        usage=reply.usage,
+        seconds=round(reply.seconds, 3),
+        cached=reply.cached,
+    )
+
+
+@cache
+def _templates() -> jinja2.Environment:
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).with_name("prompts")),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
+    )
+    templates.filters["quoted"] = quoted
+    return templates

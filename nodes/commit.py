@@ -1,0 +1,47 @@
+"""The `commit` node: pass the edits through the gate, then write them with the outcome."""
+
+from mpr.memory.facts import Trail
+from mpr.memory.outcomes import judge
+from mpr.memory.plans import shorten
+from mpr.nodes.kit import Kit
+from mpr.nodes.state import AgentState, Update
+from mpr.records import Episode
+
+LESSONS_KEPT = 3
+
+
+def commit(state: AgentState, kit: Kit) -> Update:
+    episode, settings = state["episode"], state["settings"]
+    assert episode is not None
+    if state.get("job"):
+        # Its caller commits, so that episodes played side by side are judged in a fixed order.
+        return {}
+    snapshot, changes = kit.snapshot(), None
+    if settings["learn"] == "rules" and kit.memory is not None and state["outcome"] != "error":
+        changes = judge(episode, snapshot, list(kit.wins), kit.traits.replay_safe)
+        kit.memory.write(changes.revisions, changes.evidence)
+        if state["won"]:
+            kit.wins.append(_needed_steps(episode, kit))
+    if kit.record:
+        kit.record(episode, snapshot, changes)
+    return {
+        "decisions": state["decisions"] + (changes.decisions if changes else []),
+        "lessons": with_lesson(state["lessons"], episode),
+        "retry": state["outcome"] == "lost"
+        and kit.traits.replay_safe
+        and state["attempt"] < settings["attempts"],
+    }
+
+
+def with_lesson(lessons: list[str], episode: Episode) -> list[str]:
+    """Reflexion's memory: the last few reflections on this one task."""
+    if episode["settings"]["learn"] != "lessons" or episode["lesson"] is None:
+        return lessons
+    return [*lessons, episode["lesson"]["reflection"]][-LESSONS_KEPT:]
+
+
+def _needed_steps(episode: Episode, kit: Kit) -> Trail:
+    if not kit.traits.replay_safe:
+        return Trail.of(episode)
+    moves, _ = shorten(episode, kit.sessions.replay)
+    return Trail.walk(episode["id"], episode["task"], episode["start"], moves)

@@ -1,0 +1,113 @@
+"""The two nodes that touch the environment: `reset` and `step`."""
+
+import time
+from difflib import get_close_matches
+from uuid import uuid4
+
+from mpr.errors import EpisodeError, InputError
+from mpr.nodes.kit import Kit
+from mpr.nodes.stage import shown
+from mpr.nodes.state import AgentState, Job, Update
+from mpr.records import Seen, Step
+
+
+def failed(error: EpisodeError) -> Update:
+    return {"outcome": "error", "stop": str(error), "fatal": error.final}
+
+
+def reset(state: AgentState, kit: Kit) -> Update:
+    """Begin an attempt. Every key is set, since a thread keeps the state of its last run."""
+    job, retry = state.get("job") or Job(), state.get("retry", False)
+    task = job.get("task") or _known_task(state.get("task"), kit)
+    steps = job.get("steps", [])
+    fresh = AgentState(
+        task=task,
+        attempt=state["attempt"] + 1 if retry else job.get("attempt", 1),
+        settings=state["settings"] if retry else job.get("settings") or kit.settings.as_json(),
+        lessons=state["lessons"] if retry else job.get("lessons", []),
+        decisions=state["decisions"] if retry else [],
+        key=uuid4().hex,
+        began=time.time(),
+        start=Seen(text=""),
+        steps=steps,
+        actions=[step["action"] for step in steps],
+        rules={},
+        memory_version=None,
+        recalled=[],
+        recall=None,
+        tries=[],
+        proposal=None,
+        verdict=None,
+        dropped=0,
+        outcome=None,
+        won=False,
+        stop="",
+        fatal=False,
+        retry=False,
+        episode=None,
+    )
+    try:
+        fresh["start"] = kit.sessions.start(fresh["key"], task)
+    except EpisodeError as error:
+        return {**fresh, **failed(error)}
+    snapshot = kit.stage(fresh).snapshot
+    hits = [hit["id"] for step in steps if step["recall"] for hit in step["recall"]["injected"]]
+    past = [snapshot.rules[id_] for id_ in hits if id_ in snapshot.rules]
+    fresh["rules"] = {rule.id: shown(rule) for rule in past if rule.active}
+    fresh["recalled"] = [rule["text"] for rule in fresh["rules"].values()]
+    fresh["memory_version"] = snapshot.version if kit.memory else None
+    fresh["observation"] = (steps[-1]["result"] if steps else fresh["start"])["text"]
+    return {**fresh}
+
+
+def step(state: AgentState, kit: Kit) -> Update:
+    """Execute the action that the guard let through."""
+    stage, verdict = kit.stage(state), state["verdict"]
+    action, guard = state["proposal"], stage.guard
+    if verdict is None or action is None:
+        raise InputError("There is no action to execute. Set `proposal` before the guard.")
+    edited = action != verdict["action"]
+    if edited and (rejection := guard.check_constraints(action)):
+        raise InputError(f"`{action}` breaks a constraint: {rejection['reason']} Choose another.")
+    result = kit.sessions.step(state["key"], state["task"], state["steps"], action)
+
+    rejections = [each["rejection"] for each in state["tries"] if each["rejection"]]
+    rejected_by = [rejection["rule"] for rejection in rejections if rejection["rule"]]
+    overridden = guard.check(action) if stage.settings.guard else None
+    yielded = [overridden["rule"]] if overridden and overridden["rule"] else []
+    record = Step(
+        recall=state["recall"],
+        tries=state["tries"],
+        action=action,
+        by="user" if edited else verdict["by"],
+        choices=None if guard.allowed is None else len(guard.allowed),
+        allowed=guard.allowed if guard.fired else None,
+        fired=list(dict.fromkeys(guard.fired + rejected_by)),
+        yielded=list(dict.fromkeys(guard.yielded + yielded)),
+        shadow=guard.shadowed(action),
+        result=result,
+    )
+    used = (*record["fired"], *record["yielded"], *record["shadow"])
+    new = {id_: shown(stage.rules[id_]) for id_ in used if id_ in stage.rules}
+    if kit.on_step:
+        kit.on_step()
+    return {
+        "steps": [*state["steps"], record],
+        "actions": [*state["actions"], action],
+        "observation": result["text"],
+        "rules": new | state["rules"],
+        "recall": None,
+        "tries": [],
+    }
+
+
+def _known_task(task: str | None, kit: Kit) -> str:
+    if not kit.task_ids:
+        raise InputError(f"{kit.traits.name} has no tasks. Its tasks() must return at least one.")
+    if not task or task in kit.task_ids:
+        return task or kit.task_ids[0]
+    containing = [known for known in kit.task_ids if task in known]
+    if len(containing) == 1:
+        return containing[0]
+    close = containing or get_close_matches(task, kit.task_ids) or kit.task_ids
+    raise InputError(f"No single task is named `{task}`. Try one of: {', '.join(close[:3])}.")

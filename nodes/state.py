@@ -1,0 +1,88 @@
+"""The agent graph's state. It is plain JSON, so any checkpoint can be resumed or forked."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+from typing_extensions import TypedDict
+
+from mpr.records import Decision, Episode, Json, Outcome, Recall, Rejection, Seen, Shown, Step, Try
+
+Update = dict[str, Any]
+
+
+class Background(TypedDict, total=False):
+    """What the agent met on other tasks, for the reflector and the distiller to generalise from."""
+
+    goals: list[str]
+    wins: list[tuple[str, list[str]]]
+
+
+class Job(TypedDict, total=False):
+    """One episode, as `training` and forks ask for it. The caller commits its outcome."""
+
+    id: str
+    kind: Literal["attempt", "trial"]
+    task: str
+    attempt: int
+    settings: Json
+    lessons: list[str]
+    """Notes from this task's earlier attempts, when `learn` is `lessons`."""
+    background: Background
+    steps: list[Step]
+    """A fork's shared past."""
+    action: str
+    """A fork's first action."""
+
+
+class AgentInput(TypedDict, total=False):
+    task: Annotated[str, Field(description="A task's id. Leave it out to play the first task.")]
+
+
+class JobInput(AgentInput, total=False):
+    job: Job | None
+
+
+class AgentOutput(TypedDict, total=False):
+    task: str
+    won: bool
+    outcome: Outcome | None
+    stop: str
+    attempt: int
+    actions: list[str]
+    decisions: list[Decision]
+    episode: Episode | None
+
+
+class Verdict(TypedDict):
+    action: str | None
+    allowed: bool
+    by: Literal["actor", "forced", "fallback", "user"]
+    rejection: Rejection | None
+
+
+class AgentState(AgentOutput, total=False):
+    # What a person reads, and may edit, at a stop.
+    observation: str
+    recalled: list[str]
+    proposal: str | None
+    verdict: Verdict | None
+
+    # The step in hand.
+    recall: Recall | None
+    tries: list[Try]
+
+    # The episode so far.
+    job: Job | None
+    key: str
+    """Names this attempt in the cache of live sessions."""
+    settings: Json
+    start: Seen
+    steps: list[Step]
+    rules: dict[str, Shown]
+    memory_version: str | None
+    dropped: int
+    """How many early steps are left out of the prompt, after a context overflow."""
+    lessons: list[str]
+    began: float
+    fatal: bool
+    retry: bool

@@ -1,0 +1,122 @@
+"""The actor's prompt, as a function of the episode so far.
+
+It only ever grows at its end, so a server can reuse its work on all that came before.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from mpr.environment import Traits
+from mpr.memory.retrieval import rule_line
+from mpr.nodes.asking import render
+from mpr.nodes.state import AgentState
+from mpr.records import Message, Recall, Seen, Shown, Try
+from mpr.text import quoted, untagged
+
+MAX_LISTED = 80
+
+
+@dataclass(frozen=True)
+class _Turn:
+    seen: Seen
+    recall: Recall | None
+    tries: Sequence[Try]
+    allowed: Sequence[str] | None
+    executed: str | None
+
+
+def actor_prompt(
+    state: AgentState, traits: Traits, allowed: Sequence[str] | None, list_actions: bool
+) -> list[Message]:
+    """`allowed` is what the guard leaves now."""
+    start = state["start"]
+    forms = tuple(forms[0] for forms in start.get("syntax", {}).values())
+    system = render(
+        "actor", instructions=traits.instructions, examples=traits.examples, forms=forms
+    )
+    messages = [Message(role="system", content=system)]
+    turns, dropped = list(_turns(state, allowed)), state["dropped"]
+    listed: Sequence[str] = ()
+    for index, turn in enumerate(turns):
+        if 0 < index <= dropped:
+            continue
+        recalls = [turn.recall]
+        parts = [f"Observation: {untagged(turn.seen['text'])}"]
+        if index == 0:
+            parts = _opening(start, state["lessons"])
+        elif dropped and index == dropped + 1:
+            parts.insert(0, f"({dropped} steps are left out here to save space.)")
+            recalls = [each.recall for each in turns[1 : index + 1]]
+        parts += _rules(recalls, state["rules"])
+        if list_actions and turn.allowed is not None and len(turn.allowed) > 1:
+            parts.append(_changes(listed, turn.allowed))
+            listed = turn.allowed
+        messages.append(Message(role="user", content="\n".join(parts)))
+        messages += _exchange(turn)
+    return messages
+
+
+def said(thought: str, action: str | None) -> Message:
+    """A reply in its normal form, whatever the model wrapped around it."""
+    lines = [f"Thought: {thought}"] if thought else []
+    lines += [f"Action: {action}"] if action else []
+    return Message(role="assistant", content="\n".join(lines) or "(no reply)")
+
+
+def _turns(state: AgentState, allowed: Sequence[str] | None) -> Iterator[_Turn]:
+    seen = state["start"]
+    for step in state["steps"]:
+        left = seen.get("actions") if step["allowed"] is None else step["allowed"]
+        yield _Turn(seen, step["recall"], step["tries"], left, step["action"])
+        seen = step["result"]
+    yield _Turn(seen, state["recall"], state["tries"], allowed, None)
+
+
+def _opening(start: Seen, lessons: Sequence[str]) -> list[str]:
+    parts = [untagged(start["text"])]
+    if start.get("task", "") not in start["text"]:
+        parts.append(f"Task: {untagged(start['task'])}")
+    if lessons:
+        parts += ["Your notes from earlier attempts at this task:"]
+        parts += [f"- {quoted(lesson)}" for lesson in lessons]
+    return parts
+
+
+def _rules(recalls: Sequence[Recall | None], rules: Mapping[str, Shown]) -> list[str]:
+    ids = [hit["id"] for recall in recalls if recall for hit in recall["injected"]]
+    lines = [rule_line(rules[id_]["text"]) for id_ in ids if id_ in rules]
+    return ["<rules>", *lines, "</rules>"] if lines else []
+
+
+def _exchange(turn: _Turn) -> Iterator[Message]:
+    thought = ""
+    for each in turn.tries:
+        rejection = each["rejection"]
+        if rejection is None:
+            thought = each["thought"] if each["action"] == turn.executed else ""
+            continue
+        yield said(each["thought"], each["action"])
+        text = f"Not executed. {quoted(rejection['reason'])}"
+        if rejection["layer"] != "reply" and turn.allowed:
+            text += f"\nAllowed actions: {_listing(turn.allowed)}"
+        yield Message(role="user", content=text)
+    if turn.executed is not None:
+        yield said(thought, turn.executed)
+
+
+def _changes(before: Sequence[str], now: Sequence[str]) -> str:
+    """The whole list or its change, whichever is shorter: most of it repeats at every step."""
+    whole = f"Allowed actions: {_listing(now)}"
+    if not before or max(len(before), len(now)) > MAX_LISTED:
+        return whole
+    added = [action for action in now if action not in before]
+    removed = [action for action in before if action not in now]
+    change = "Allowed actions: as before"
+    change += f", without: {_listing(removed)}" if removed else ""
+    change += f". Also: {_listing(added)}" if added else ""
+    return min(whole, change, key=len)
+
+
+def _listing(actions: Sequence[str]) -> str:
+    more = f"; and {len(actions) - MAX_LISTED} more" if len(actions) > MAX_LISTED else ""
+    return quoted("; ".join(actions[:MAX_LISTED])) + more
