@@ -1,0 +1,1 @@
+"""Runs: setting them up, playing them, and the folders that record them."""

@@ -1,0 +1,97 @@
+"""The three ways in from Python: a graph, a training run and an evaluation."""
+
+from pathlib import Path
+from typing import Any
+
+from langgraph.types import Checkpointer
+
+from mpr.environment import Environment, tasks_of
+from mpr.graphs.agent import agent_graph
+from mpr.graphs.unbounded import Graph
+from mpr.memory.store import RuleMemory
+from mpr.models.budget import Budget
+from mpr.runs.runner import Resources, play_run, training_schedule
+from mpr.runs.selection import select_tasks
+from mpr.runs.setup import MemorySpec, Model, Setup
+from mpr.runs.summary import Summary
+from mpr.settings import Schedule, Settings, preset_settings
+
+Memory = RuleMemory | str | Path
+
+
+def build_agent(
+    environment: Environment,
+    model: Model,
+    memory: Memory | None = None,
+    *,
+    actor_model: Model | None = None,
+    checkpointer: Checkpointer = None,
+    **settings: Any,
+) -> Graph:
+    """The agent graph. Its input is `{"task": id}`, and it learns unless the memory is frozen."""
+    kit = _setup(environment, model, actor_model, memory, Settings().but(**settings)).open()
+    return agent_graph(lambda _: kit, checkpointer=checkpointer)
+
+
+def train(
+    environment: Environment,
+    model: Model,
+    memory: Memory,
+    *,
+    actor_model: Model | None = None,
+    tasks: int | None = None,
+    rounds: int | None = None,
+    mine: bool | None = None,
+    trials: int | None = None,
+    preset: str | None = None,
+    workers: int = 1,
+    max_tokens: int | None = None,
+    out: str | Path | None = None,
+    **settings: Any,
+) -> Summary:
+    """Play the tasks in rounds, and learn rules into the memory. The same `out` resumes."""
+    chosen = preset_settings(preset, training=True).but(**settings)
+    setup = _setup(environment, model, actor_model, memory, chosen)
+    resources = Resources(workers, Budget(max_tokens))
+    kit = setup.open(resources.budget)
+    schedule = training_schedule(kit, workers, rounds=rounds, mine=mine, trials=trials)
+    selected = select_tasks(tasks_of(environment), tasks, seed=chosen.seed)
+    return play_run(setup, kit, selected, schedule, Path(out) if out else None, resources)
+
+
+def evaluate(
+    environment: Environment,
+    model: Model,
+    memory: Memory | None,
+    *,
+    tasks: int | None = None,
+    preset: str | None = None,
+    workers: int = 1,
+    max_tokens: int | None = None,
+    out: str | Path | None = None,
+    **settings: Any,
+) -> Summary:
+    """Play each task once, writing nothing to the memory. `memory=None` plays without rules."""
+    chosen = preset_settings(preset, training=False).but(**settings).but(learn="off")
+    setup = _setup(environment, model, None, memory, chosen)
+    resources = Resources(workers, Budget(max_tokens))
+    kit = setup.open(resources.budget)
+    if kit.memory is not None:
+        kit.memory.require()
+    selected = select_tasks(tasks_of(environment), tasks, seed=chosen.seed)
+    return play_run(setup, kit, selected, Schedule(), Path(out) if out else None, resources)
+
+
+def _setup(
+    environment: Environment,
+    model: Model,
+    actor_model: Model | None,
+    memory: Memory | None,
+    settings: Settings,
+) -> Setup:
+    frozen = settings.learn == "off"
+    place = MemorySpec(str(memory), frozen=frozen) if isinstance(memory, str | Path) else memory
+    actor = model if actor_model is None else actor_model
+    return Setup(
+        environment, {"actor": actor, "reflector": model, "distiller": model}, place, settings
+    )
