@@ -17,7 +17,7 @@ from pathlib import Path
 import chromadb
 import httpx
 import pytest
-from fake_embeddings import WordEmbeddings
+from langchain_core.embeddings import DeterministicFakeEmbedding
 
 from mpr.errors import InputError, StorageError
 from mpr.memory import server
@@ -29,8 +29,12 @@ processes = multiprocessing.get_context("forkserver")
 processes.set_forkserver_preload(["chromadb", "mpr.memory.store", "pytest"])
 
 
+# Chroma's own search is approximate, and can strand rows among the many ties of word counts.
+EMBEDDINGS = DeterministicFakeEmbedding(size=32)
+
+
 def memory_at(location, **options):
-    return RuleMemory(location, embeddings=WordEmbeddings(), **options)
+    return RuleMemory(location, embeddings=EMBEDDINGS, **options)
 
 
 def rules(name, count):
@@ -67,11 +71,11 @@ def test_an_idle_process_loses_nothing_that_another_wrote(tmp_path):
     assert len(snapshot.rules) == 2205 and snapshot.version == idle.snapshot().version
     assert all((snapshot.vectors[text] == v).all() for text, v in before.vectors.items())
     for rule in snapshot.rules.values():
-        assert rule in [found for found, _ in snapshot.search(rule.text, 3)]
+        assert snapshot.search(rule.text, 1)[0][0] == rule
     with chromadb.PersistentClient(tmp_path) as client:
         [name] = [each.name for each in client.list_collections() if each.name.endswith("texts")]
         texts = client.get_collection(name, embedding_function=None)
-        found = texts.query([WordEmbeddings().embed_query("first")], n_results=2205)
+        found = texts.query([EMBEDDINGS.embed_query("first")], n_results=2205)
     assert set(found["documents"][0]) == {rule.text for rule in snapshot.rules.values()}
 
 
