@@ -1,6 +1,6 @@
 """What a training run has seen so far, in the form that the gate and the miner need."""
 
-from collections import Counter
+from collections import Counter, deque
 from dataclasses import dataclass, field
 
 from mpr.memory.facts import Trail, goal_of
@@ -9,12 +9,15 @@ from mpr.records import Episode, Json, Seen
 
 PLANS_PER_TASK = 2
 MAX_PLANS = 400
+RECENT = 20
 
 
 @dataclass
 class Experience:
     plans: list[Trail] = field(default_factory=list)
     habits: Habits = field(default_factory=Habits)
+    recent: deque[Trail] = field(default_factory=lambda: deque(maxlen=RECENT))
+    """The latest attempts, whole: they show the detours that plans leave out."""
     goals: dict[str, str] = field(default_factory=dict)
     """Task id -> its goal in words."""
     start: Seen | None = None
@@ -27,7 +30,8 @@ class Experience:
     def note(self, episode: Episode) -> None:
         self.goals[episode["task"]] = goal_of(episode["start"])
         self.start = self.start or episode["start"]
-        self.habits.note(Trail.of(episode))
+        self.recent.append(Trail.of(episode))
+        self.habits.note(self.recent[-1])
 
     def wants(self, task: str, episode: str) -> bool:
         room = len(self.plans) < MAX_PLANS and self.planned[task] < PLANS_PER_TASK

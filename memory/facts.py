@@ -49,7 +49,8 @@ class Vocabulary:
     @classmethod
     def of(cls, start: Seen, explained: Mapping[str, str] | None = None) -> "Vocabulary":
         state = dict.fromkeys(start.get("state", {}), "") | dict(explained or {})
-        return cls(syntax_of(start.get("syntax", {})).roles or None, state or None)
+        actions = start.get("tools", {}) | syntax_of(start.get("syntax", {})).roles
+        return cls(actions or None, state or None)
 
 
 def words_of(text: str) -> tuple[str, ...]:
@@ -75,7 +76,10 @@ class Situation:
     @classmethod
     def at_start(cls, start: Seen) -> "Situation":
         syntax = syntax_of(start.get("syntax", {}))
-        return cls(goal_of(start), syntax, start, sightings=start.get("sightings", {}))
+        earlier = tuple(map(syntax.parse, start.get("earlier", ())))
+        recent = frozenset(action.text for action in earlier)
+        sightings = start.get("sightings", {})
+        return cls(goal_of(start), syntax, start, earlier, earlier, recent, sightings)
 
     def after(self, text: str, result: Seen) -> "Situation":
         action = self.syntax.parse(text)

@@ -13,7 +13,7 @@ from mpr.syntax import Syntax
 
 TASKS_TO_FORBID = 5
 """A `forbid` needs this many tasks in which the actor did what it forbids."""
-CHANCE_USES = 4.0
+CHANCE_USES = 3.0
 """...and plans that would have done it about this often, were its condition irrelevant."""
 
 
@@ -26,17 +26,27 @@ class Habits:
     offered: set[str] = field(default_factory=set)
     lasting: set[str] = field(default_factory=set)
     """Names of actions that have made progress."""
+    uses: Counter[str] = field(default_factory=Counter)
+    reveals: Counter[str] = field(default_factory=Counter)
+    """Uses that showed what is at a place for the first time."""
     looped: set[str] = field(default_factory=set)
     """Tasks in which an action was repeated with no progress in between."""
+
+    @property
+    def revealing(self) -> set[str]:
+        return {name for name, count in self.reveals.items() if count >= self.uses[name] / 4}
 
     def note(self, trail: Trail) -> None:
         for moment in trail.moments:
             situation = moment.situation
             name = situation.syntax.parse(moment.action).name
             self.tried[name].add(trail.task)
+            self.uses[name] += 1
             self.offered.update(situation.by_name)
             if moment.result.get("progress"):
                 self.lasting.add(name)
+            if moment.result.get("sightings", {}).keys() - situation.sightings.keys():
+                self.reveals[name] += 1
             if moment.action in situation.recent:
                 self.looped.add(trail.task)
 
@@ -51,7 +61,7 @@ def mine(plans: Sequence[Trail], habits: Habits) -> list[Rule]:
     idle = sorted(
         name
         for name, tasks in habits.tried.items()
-        if len(tasks) >= TASKS_TO_FORBID and name not in used | habits.lasting
+        if len(tasks) >= TASKS_TO_FORBID and name not in used | habits.lasting | habits.revealing
     )
     rules = [
         Rule(

@@ -52,7 +52,7 @@ def evidence_of(episode: Episode) -> list[tuple[str, Evidence]]:
                 episode=episode["id"],
                 task=episode["task"],
                 actor=episode["actor"],
-                won=episode["outcome"] == "won",
+                won=None if episode["outcome"] == "unjudged" else episode["outcome"] == "won",
                 recalled=id_ in recalled,
                 fired=fired[id_],
                 shadow=shadow[id_],

@@ -16,7 +16,7 @@ from mpr.memory.facts import Trail
 from mpr.memory.literals import MIN_TASKS, Literal, action_literals, cues, step_literals
 
 RULE_COST = 2.0
-LITERAL_COST = 2.0
+LITERAL_COST = 3.0
 """In steps saved over all the plans' tasks. It keeps accidents of two or three tasks out."""
 PROGRESS_WEIGHT = 10.0
 """A wrong action that changes something must be undone, so it wastes more than one step."""

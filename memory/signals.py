@@ -81,7 +81,7 @@ def ungrounded(episode: Episode, reflection: str, blamed: int | None) -> str | N
     seen = [episode["start"], *(step["result"] for step in episode["steps"])]
     parts = [part for each in seen for part in (each["text"], *each.get("actions", ()))]
     parts += [step["action"] for step in episode["steps"]] + [episode["start"].get("task", "")]
-    parts += [signal["detail"] for signal in episode["signals"]]
+    parts += [signal["detail"] for signal in episode["signals"]] + [episode["stop"]]
     things = set(_NUMBERED.findall("\n".join(parts).lower()))
     kinds = {kind for kind, _ in things}
     mentioned = [pair for pair in _NUMBERED.findall(text) if pair[0] in kinds]

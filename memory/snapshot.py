@@ -109,8 +109,10 @@ class Snapshot:
         )
         evidence: dict[tuple[str, str], tuple[str, Evidence]] = {}
         for id, each in batch.evidence:
-            if each.episode not in self._evidence.get(id, ()):
-                evidence.setdefault((id, each.episode), (id, each))
+            key = (id, each.episode)
+            old = evidence[key][1] if key in evidence else self._evidence.get(id, {}).get(key[1])
+            if old is None or each.late > old.late:
+                evidence[key] = (id, each)
         new = [rule for rule in revisions if rule not in self._history.get(rule.id, ())]
         return Batch(new, list(evidence.values()))
 
@@ -143,6 +145,8 @@ class Snapshot:
     def _add_evidence(self, evidence: Sequence[tuple[str, Evidence]]) -> None:
         copies = {id: dict(self._evidence.get(id, {})) for id in {id for id, _ in evidence}}
         for id, each in evidence:
+            if old := copies[id].get(each.episode):
+                self._sum -= int(digest([id, old.model_dump(exclude_defaults=True)]), 16)
             copies[id][each.episode] = each
             self._sum += int(digest([id, each.model_dump(exclude_defaults=True)]), 16)
         self._evidence = self._evidence | copies
@@ -152,8 +156,9 @@ class Snapshot:
         latest = max(history, key=_rank) if len(history) > 1 else history[0]
         if not (evidence := self._evidence.get(id)):
             return latest
-        wins = sum(each.won for each in evidence.values())
-        return latest.model_copy(update={"wins": wins, "losses": len(evidence) - wins})
+        outcomes = [each.won for each in evidence.values() if each.followed]
+        counts = {"wins": outcomes.count(True), "losses": outcomes.count(False)}
+        return latest.model_copy(update=counts)
 
     def _cosines(self, encode: Callable[[str], Vector], text: str) -> Vector:
         self.check_embedder()

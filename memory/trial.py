@@ -4,7 +4,7 @@ Rules help in sets, and one alone often changes no outcome. So a proposal is tri
 then pruned.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import sqrt
 
@@ -67,15 +67,16 @@ def contend(
 ) -> Contender:
     """The best subset of `rules` that can be found within the cap."""
     best = Contender(rules, play(rules, tasks))
+    winnable = {trail.task for trail in wins}
     try:
         # Several harmful rules hide each other in play. Known wins expose them all at once.
         if suspects := _suspects(rules, wins):
-            best = _without(best, suspects, play) or best
+            best = _without(best, suspects, play, winnable) or best
         for _ in range(MAX_PASSES):
             before = best
             for rule in before.rules:
                 if not rule.approved:
-                    best = _without(best, [rule], play) or best
+                    best = _without(best, [rule], play, winnable) or best
             if best is before:
                 break
     except OutOfTrials:
@@ -95,18 +96,23 @@ def _suspects(rules: Sequence[StoredRule], wins: Sequence[Trail]) -> list[Stored
         kept.remove(suspects[-1])
 
 
-def _without(best: Contender, removed: Sequence[StoredRule], play: Play) -> Contender | None:
+def _without(
+    best: Contender, removed: Sequence[StoredRule], play: Play, winnable: Collection[str]
+) -> Contender | None:
     """The set without some rules, if it plays better. Only tasks where they fired can differ."""
     ids = {rule.id for rule in removed}
     rules = [rule for rule in best.rules if rule.id not in ids]
     tasks = [task for task, result in best.results.items() if ids & result.evidence.keys()]
     lost = [task for task in tasks if not best.results[task].won]
-    first = lost[:FIRST_LOOK]
+    lost.sort(key=lambda task: task not in winnable)
+    # Mined rules lose a task that has no plan for want of evidence, and pruning cannot mend that.
+    mined = all(rule.source == "mined" for rule in removed)
+    first = [task for task in lost[:FIRST_LOOK] if task in winnable or not mined]
     if not any(result.won for result in play(rules, first).values()):
         return None
     results: dict[str, Result] = {}
     # Replaying only losses flatters any change, so wins come next, a few at a time.
-    queue = first + [task for task in tasks if task not in lost] + lost[FIRST_LOOK:]
+    queue = first + [task for task in tasks if task not in lost] + lost[len(first) :]
     for start in range(0, len(queue), FIRST_LOOK):
         results |= play(rules, queue[start : start + FIRST_LOOK])
         if lead(results, best.results) < 0 and start:

@@ -8,7 +8,7 @@ from mpr.errors import EpisodeError, InputError
 from mpr.nodes.kit import Kit
 from mpr.nodes.stage import shown
 from mpr.nodes.state import AgentState, Job, Update
-from mpr.records import Seen, Step
+from mpr.records import Seen, Step, Try
 
 
 def failed(error: EpisodeError) -> Update:
@@ -69,7 +69,13 @@ def step(state: AgentState, kit: Kit) -> Update:
     edited = action != verdict["action"]
     if edited and (rejection := guard.check_constraints(action)):
         raise InputError(f"`{action}` breaks a constraint: {rejection['reason']} Choose another.")
-    result = kit.sessions.step(state["key"], state["task"], state["steps"], action)
+    try:
+        result = kit.sessions.step(state["key"], state["task"], state["steps"], action)
+    except EpisodeError as error:
+        # The action may have taken effect, so the record must show that it was sent.
+        sent = Try(action=action, thought="", calls=[], rejection=None)
+        unsent = [] if verdict["by"] == "actor" else [sent]
+        return failed(error) | {"tries": state["tries"] + unsent}
 
     rejections = [each["rejection"] for each in state["tries"] if each["rejection"]]
     rejected_by = [rejection["rule"] for rejection in rejections if rejection["rule"]]

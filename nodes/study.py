@@ -77,7 +77,14 @@ class _Session:
         start = self.experience.start
         vocabulary = Vocabulary.of(start) if start else Vocabulary()
         where = (course.kit.traits.name, course.kit.actor_name)
-        gate = Gate(self.ledger, vocabulary, "mined", *where, origin=plans, wins=plans)
+        gate = Gate(
+            self.ledger,
+            vocabulary,
+            "mined",
+            *where,
+            origin=[*plans, *self.experience.recent],
+            wins=plans,
+        )
         # A holder, a challenger and some pruning must all fit under the cap.
         tasks = course.tasks[: min(TRIAL_TASKS, max(1, course.schedule.trials // 3))]
         return Study(gate, tasks, self._play, course.settings.review)

@@ -15,7 +15,15 @@ from mpr.models.spec import IN_PROCESS, BaseUrl, ModelConfig, ModelOptions, Name
 from mpr.records import Role
 from mpr.text import one_line, read_user_file
 
-__all__ = ["Config", "ModelConfig", "load_config", "settings_file"]
+__all__ = [
+    "Config",
+    "ModelConfig",
+    "load_config",
+    "read_toml",
+    "settings_file",
+    "suggest",
+    "tidy_keys",
+]
 
 MAX_FILE_BYTES = 256 * 1024
 NOT_SETTINGS = ("MPR_CACHE_DIR", "MPR_CHROMA_TOKEN", "MPR_CONFIG")
@@ -103,7 +111,7 @@ def settings_file() -> Path | None:
 def load_config(flags: Mapping[str, Any] = {}, path: Path | None = None) -> Config:
     """Read every source. A flag whose value is None was not given."""
     path = path or settings_file()
-    table = _keys(_read_toml(path), str(path)) if path else {}
+    table = tidy_keys(read_toml(path), str(path)) if path else {}
     named = table.pop("profiles", {})
     if not isinstance(named, dict) or not all(isinstance(each, dict) for each in named.values()):
         raise InputError(f"{path}: write each profile as a table, such as [profiles.fast].")
@@ -200,13 +208,13 @@ def _variables(files: Sequence[Source]) -> Source:
     keys = {getattr(file, table).api_key_env for file in files for table in TABLES}
     for name in os.environ:
         if name.startswith("MPR_") and name not in {*known, *NOT_SETTINGS, *keys}:
-            hint = _suggest(name, [*known, *NOT_SETTINGS])
+            hint = suggest(name, [*known, *NOT_SETTINGS])
             raise InputError(f"Unknown variable {one_line(name, 60)}. {hint}")
     values = {key: os.environ.get(name, "").strip() for name, key in known.items()}
     return _validate(Source, {key: value for key, value in values.items() if value}, "MPR_{}")
 
 
-def _read_toml(path: Path) -> dict[str, Any]:
+def read_toml(path: Path) -> dict[str, Any]:
     text = read_user_file(path, MAX_FILE_BYTES, "settings file")
     try:
         return tomllib.loads(text)
@@ -231,7 +239,7 @@ def _toml_fix(line: str) -> str:
     return 'Write each setting once, as key = "text" or key = 1.5.'
 
 
-def _keys(table: Mapping[str, Any], where: str) -> dict[str, Any]:
+def tidy_keys(table: Mapping[str, Any], where: str) -> dict[str, Any]:
     """Keys in any letter case, with dashes or underscores."""
     tidy: dict[str, Any] = {}
     for written, value in table.items():
@@ -243,12 +251,12 @@ def _keys(table: Mapping[str, Any], where: str) -> dict[str, Any]:
 
 
 def _source(table: Mapping[str, Any], where: str) -> Source:
-    values = _keys(table, where)
+    values = tidy_keys(table, where)
     for name in [name for name in TABLES if name in values]:
         if not isinstance(values[name], dict):
             raise InputError(f'{where}: write a table, [{name}], with model = "..." below it.')
         place = f"{where}, [{name}]"
-        values[name] = _validate(Table, _keys(values[name], place), place + ": {}")
+        values[name] = _validate(Table, tidy_keys(values[name], place), place + ": {}")
     return _validate(Source, values, where + ": {}")
 
 
@@ -274,10 +282,10 @@ def _validate(kind: type[M], values: Mapping[str, Any], label: str) -> M:
     elif key in Settings.model_fields and key != "max_tokens":
         fix = "It belongs at the top, above the first table."
     else:
-        fix = _suggest(key, kind.model_fields)
+        fix = suggest(key, kind.model_fields)
     raise InputError(f"{place} is not a setting. {fix}")
 
 
-def _suggest(name: str, known: Collection[str]) -> str:
+def suggest(name: str, known: Collection[str]) -> str:
     close = difflib.get_close_matches(name, known, n=1, cutoff=0.7)
     return f"Did you mean {close[0]}?" if close else f"Known: {', '.join(known)}."

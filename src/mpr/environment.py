@@ -31,6 +31,9 @@ class Observation(BaseModel):
     sightings: dict[str, list[str]] = Field({}, description="Place -> what is now known there.")
     task: str = Field("", description="On reset: the goal in words. Default: `text`.")
     syntax: dict[str, list[str]] = Field({}, description="On reset: action name -> its forms.")
+    tools: dict[str, list[str]] = Field(
+        {}, description="On reset: each `name {JSON}` action, with the names of its arguments."
+    )
 
 
 class Session(Protocol):

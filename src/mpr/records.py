@@ -7,7 +7,8 @@ from typing_extensions import TypedDict
 
 Role = Literal["actor", "reflector", "distiller"]
 Layer = Literal["reply", "environment", "constraint", "rule"]
-Outcome = Literal["won", "lost", "error"]
+Outcome = Literal["won", "lost", "error", "unjudged"]
+"""`unjudged`: a recorded conversation that no evaluator or feedback has judged yet."""
 Ruling = Literal["admitted", "merged", "revised", "rejected", "promoted", "demoted", "retired"]
 Json = dict[str, Any]
 
@@ -54,6 +55,9 @@ class Seen(TypedDict):
     sightings: NotRequired[dict[str, list[str]]]
     task: NotRequired[str]
     syntax: NotRequired[dict[str, list[str]]]
+    tools: NotRequired[dict[str, list[str]]]
+    earlier: NotRequired[list[str]]
+    """At the start of a conversation's turn: the effective actions of its earlier turns."""
 
 
 Move = tuple[str, Seen]

@@ -47,7 +47,8 @@ class Evidence(BaseModel):
     episode: str
     task: str
     actor: str
-    won: bool
+    won: bool | None = Field(description="None: nobody has judged the episode.")
+    late: bool = Field(False, description="From later feedback, which replaces the first entry.")
     recalled: bool = False
     fired: int = Field(0, description="Steps at which it was enforced and narrowed the choice.")
     shadow: int = Field(0, description="Steps at which it would have blocked the action taken.")
@@ -83,7 +84,8 @@ class StoredRule(Rule):
     @property
     def constraint(self) -> bool:
         """A user's enforced `forbid`. It never yields, and blocks if it cannot be evaluated."""
-        return self.source == "user" and self.effect == "forbid" and self.status == "enforced"
+        stated = self.source == "user" and self.approved
+        return stated and self.effect == "forbid" and self.status == "enforced"
 
     @property
     def active(self) -> bool:

@@ -32,5 +32,12 @@ def main() -> None:
     except MprError as error:
         note(f"Error: {error}")
         sys.exit(2 if isinstance(error, InputError) else 1)
+    except OSError as error:
+        where = f" ({error.filename})" if error.filename else ""
+        note(f"Error: {error.strerror or error}{where}. Mend that, and repeat the command.")
+        sys.exit(1)
+    except MemoryError:
+        note("Error: out of memory. Use fewer --workers, and repeat the command.")
+        sys.exit(1)
     except KeyboardInterrupt:
         sys.exit(130)

@@ -80,7 +80,7 @@ def show(id: Id, memory: Memory = None, namespace: Namespace = None, as_json: Js
             say(f"     episodes: {one_line(', '.join(each.episodes))}")
     rows = []
     for actor in sorted({each.actor for each in evidence}):
-        own = [(1, e.won, e.recalled, e.fired, e.shadow) for e in evidence if e.actor == actor]
+        own = [(1, bool(e.won), e.recalled, e.fired, e.shadow) for e in evidence if e.actor == actor]
         rows.append((actor, *map(sum, zip(*own, strict=True))))
     if rows:
         print_table("Evidence", ("actor", "episodes", "won", "recalled", "fired", "shadow"), rows)
