@@ -1,0 +1,5 @@
+"""Rules for any `create_agent` agent."""
+
+from mpr.middleware.hooks import RuleMiddleware
+
+__all__ = ["RuleMiddleware"]
