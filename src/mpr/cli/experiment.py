@@ -118,8 +118,8 @@ def _play(plan: "Plan", out: Path, command: str, skipped: list[str]) -> list[str
     class Watcher(LiveWatcher):
         def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
             super().__exit__(None)  # It would name one run's folder as the way to go on.
-            if kind is KeyboardInterrupt:
-                note(f"Interrupted. To go on, repeat the command with --out {out}")
+            if kind is not None:
+                note(f"Stopped. To go on, repeat the command with --out {out}")
 
     for line in skipped:
         note(f"Note: {line}")

@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from mpr.config import _keys, _read_toml, _suggest
+from mpr.config import read_toml, suggest, tidy_keys
 from mpr.errors import InputError
 from mpr.experiments.methods import METHODS, PAPER_ARMS, Arm, Method, settings_of
 from mpr.settings import Settings
@@ -56,7 +56,7 @@ class Protocol(BaseModel):
             name = written.strip().lower()
             if name not in known:
                 raise InputError(
-                    f"No method is named `{one_line(name, 60)}`. {_suggest(name, known)}"
+                    f"No method is named `{one_line(name, 60)}`. {suggest(name, known)}"
                 )
             if real := known[name].placebo_for:
                 chosen[real] = known[real]
@@ -85,7 +85,7 @@ def read_protocol(name: str) -> Protocol:
     path = Path(name).expanduser()
     if not path.exists():
         raise InputError(f"There is no protocol `{name}`. Name paper, strict or a TOML file.")
-    table = _table(_read_toml(path), name)
+    table = _table(read_toml(path), name)
     if not table:
         raise InputError(f'{name} is empty. Start with methods = ["guard", "ours"].')
     table["settings"] = _settings(table.get("settings", {}), f"{name}, [settings]")
@@ -139,7 +139,7 @@ def _settings(written: Any, where: str) -> dict[str, Any]:
 def _table(written: Any, where: str) -> dict[str, Any]:
     if not isinstance(written, dict):
         raise InputError(f"{where} must be a table of key = value lines.")
-    return _keys(written, where)
+    return tidy_keys(written, where)
 
 
 def _validate(values: Mapping[str, Any], where: str) -> Protocol:
@@ -150,7 +150,7 @@ def _validate(values: Mapping[str, Any], where: str) -> Protocol:
     place = [one_line(str(part), 60) for part in problem["loc"]]
     if problem["type"] != "extra_forbidden":
         raise InputError(f"{where}: {'.'.join(place)}: {problem['msg']}.")
-    fix = _suggest(place[-1], (Arm if len(place) > 1 else Protocol).model_fields)
+    fix = suggest(place[-1], (Arm if len(place) > 1 else Protocol).model_fields)
     if place[-1] in Settings.model_fields:
         fix = f"It belongs under [{'.'.join([*place[:-1], 'settings'])}]."
     raise InputError(f"{where}: {'.'.join(place)} is not a key of a protocol. {fix}")
