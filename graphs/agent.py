@@ -25,7 +25,7 @@ from mpr.nodes.kit import Kit
 from mpr.nodes.recall import recall
 from mpr.nodes.reflector import reflector
 from mpr.nodes.review import review
-from mpr.nodes.state import AgentInput, AgentOutput, AgentState, Update
+from mpr.nodes.state import AgentInput, AgentState, JobOutput, Update
 
 Node = Callable[[AgentState, Kit], Update]
 
@@ -34,9 +34,19 @@ def agent_graph(
     kit_for: Callable[[AgentState], Kit],
     *,
     input_schema: type[Any] = AgentInput,
+    output_schema: type[Any] = JobOutput,
     context_schema: type[Any] | None = None,
+    configure: Callable[[], Update] = dict,
     checkpointer: Checkpointer = None,
 ) -> Graph:
+    """`configure` gives state for `kit_for` to read. It is called once, as a run begins, since a
+    resumed or forked run has the state but no longer the context."""
+
+    def begin(state: AgentState) -> Update:
+        chosen: Any = {} if state.get("retry") else configure()
+        state = state | chosen
+        return {**chosen, **reset(state, kit_for(state))}
+
     def after_evaluator(state: AgentState) -> Literal["recall", "reflector", "commit", "__end__"]:
         if state["outcome"] is None:
             return "recall"
@@ -47,20 +57,10 @@ def agent_graph(
         return "reflector" if reflects else "commit"
 
     builder = StateGraph(
-        AgentState, context_schema, input_schema=input_schema, output_schema=AgentOutput
+        AgentState, context_schema, input_schema=input_schema, output_schema=output_schema
     )
-    for node in (
-        reset,
-        recall,
-        actor,
-        guard,
-        step,
-        evaluator,
-        reflector,
-        distiller,
-        commit,
-        review,
-    ):
+    builder.add_node("reset", begin)
+    for node in (recall, actor, guard, step, evaluator, reflector, distiller, commit, review):
         builder.add_node(node.__name__, _bind(node, kit_for))
     builder.add_edge(START, "reset")
     builder.add_edge("reset", "recall")

@@ -4,7 +4,7 @@ with a frozen memory.
 START -> begin -> line_up -> play -> commit
 commit   tasks left in the round -> play | learning rules -> study | otherwise the next round
 study    -> review, if switched on
-next     rounds and unsolved tasks left -> line_up | otherwise END
+next     rounds and unsolved tasks left -> line_up | otherwise finish -> END
 """
 
 from collections.abc import Callable
@@ -19,7 +19,7 @@ from mpr.nodes.rounds import begin, commit, line_up, play, review
 from mpr.nodes.state import Update
 from mpr.nodes.study import study
 
-Next = Literal["line_up", "__end__"]
+Next = Literal["line_up", "finish"]
 
 
 def training_graph(
@@ -27,8 +27,16 @@ def training_graph(
     *,
     input_schema: type[Any] = TrainingState,
     context_schema: type[Any] | None = None,
+    configure: Callable[[Any], Update] = lambda _: {},
+    finish: Callable[[TrainingState], Update] = lambda _: {},
     checkpointer: Checkpointer = None,
 ) -> Graph:
+    """`configure` turns the input into state for `course_for` to read. `finish` is for a caller
+    that cannot close the run after the graph returns, such as a server."""
+
+    def start(state: Any) -> Update:
+        return begin(state) | configure(state)
+
     def bind(node: Callable[[TrainingState, Course], Update]) -> Any:
         return lambda state: node(state, course_for(state))
 
@@ -36,25 +44,26 @@ def training_graph(
         course = course_for(state)
         unsolved = len(course.tasks) - len(state["solved"]) - len(state["errors"])
         goes_on = unsolved and not state["stop"] and state["round"] < course.schedule.rounds
-        return "line_up" if goes_on else "__end__"
+        return "line_up" if goes_on else "finish"
 
-    def after_commit(state: TrainingState) -> Literal["play", "study", "line_up", "__end__"]:
+    def after_commit(state: TrainingState) -> Literal["play", "study", "line_up", "finish"]:
         course = course_for(state)
         if state["stop"]:
-            return "__end__"
+            return "finish"
         if state["queue"]:
             return "play"
         return "study" if course.learns_rules and course.settings.gate else next_round(state)
 
-    def after_study(state: TrainingState) -> Literal["review", "line_up", "__end__"]:
+    def after_study(state: TrainingState) -> Literal["review", "line_up", "finish"]:
         return "review" if course_for(state).settings.review else next_round(state)
 
     builder = StateGraph(
         TrainingState, context_schema, input_schema=input_schema, output_schema=TrainingOutput
     )
-    builder.add_node("begin", begin)
+    builder.add_node("begin", start, input_schema=input_schema)
     for node in (line_up, play, commit, study, review):
         builder.add_node(node.__name__, bind(node))
+    builder.add_node("finish", lambda state: finish(state))
     builder.add_edge(START, "begin")
     builder.add_edge("begin", "line_up")
     builder.add_edge("line_up", "play")

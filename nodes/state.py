@@ -43,13 +43,19 @@ class JobInput(AgentInput, total=False):
 
 
 class AgentOutput(TypedDict, total=False):
+    """The last attempt in brief: small enough to be a tool's result."""
+
     task: str
     won: bool
     outcome: Outcome | None
     stop: str
     attempt: int
     actions: list[str]
+    observation: str
     decisions: list[Decision]
+
+
+class JobOutput(AgentOutput, total=False):
     episode: Episode | None
 
 
@@ -60,9 +66,8 @@ class Verdict(TypedDict):
     rejection: Rejection | None
 
 
-class AgentState(AgentOutput, total=False):
+class AgentState(JobOutput, total=False):
     # What a person reads, and may edit, at a stop.
-    observation: str
     recalled: list[str]
     proposal: str | None
     verdict: Verdict | None
@@ -76,6 +81,8 @@ class AgentState(AgentOutput, total=False):
     key: str
     """Names this attempt in the cache of live sessions."""
     settings: Json
+    folder: str
+    """In Studio: the run folder that records this episode."""
     start: Seen
     steps: list[Step]
     rules: dict[str, Shown]

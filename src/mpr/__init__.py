@@ -6,18 +6,38 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from mpr.api import build_agent, evaluate, train
     from mpr.environment import Environment, Observation
+    from mpr.environments.checker import check_environment
+    from mpr.environments.questions import QuestionFile
+    from mpr.environments.tools import ToolEnvironment
     from mpr.memory.store import RuleMemory
+    from mpr.middleware import RuleMiddleware
     from mpr.rule import Rule
 
-__all__ = ["Environment", "Observation", "Rule", "RuleMemory", "build_agent", "evaluate", "train"]
+__all__ = [
+    "Environment",
+    "Observation",
+    "QuestionFile",
+    "Rule",
+    "RuleMemory",
+    "RuleMiddleware",
+    "ToolEnvironment",
+    "build_agent",
+    "check_environment",
+    "evaluate",
+    "train",
+]
 
 # Names load on first use, so that `mpr --help` does not wait for LangGraph and Chroma.
 _MODULES = {
     "Environment": "mpr.environment",
     "Observation": "mpr.environment",
+    "QuestionFile": "mpr.environments.questions",
     "Rule": "mpr.rule",
     "RuleMemory": "mpr.memory.store",
+    "RuleMiddleware": "mpr.middleware",
+    "ToolEnvironment": "mpr.environments.tools",
     "build_agent": "mpr.api",
+    "check_environment": "mpr.environments.checker",
     "evaluate": "mpr.api",
     "train": "mpr.api",
 }

@@ -6,10 +6,14 @@ from typing import Any
 from langgraph.types import Checkpointer
 
 from mpr.environment import Environment, tasks_of
+from mpr.environments.checker import require_environment
+from mpr.errors import InputError
 from mpr.graphs.agent import agent_graph
 from mpr.graphs.unbounded import Graph
 from mpr.memory.store import RuleMemory
 from mpr.models.budget import Budget
+from mpr.nodes.state import AgentOutput
+from mpr.runs.recording import Recording, agent_header
 from mpr.runs.runner import Resources, play_run, training_schedule
 from mpr.runs.selection import select_tasks
 from mpr.runs.setup import MemorySpec, Model, Setup
@@ -17,6 +21,7 @@ from mpr.runs.summary import Summary
 from mpr.settings import Schedule, Settings, preset_settings
 
 Memory = RuleMemory | str | Path
+INTERNAL_SETTINGS = ("only", "profile")
 
 
 def build_agent(
@@ -25,12 +30,19 @@ def build_agent(
     memory: Memory | None = None,
     *,
     actor_model: Model | None = None,
+    out: str | Path | None = None,
     checkpointer: Checkpointer = None,
     **settings: Any,
 ) -> Graph:
-    """The agent graph. Its input is `{"task": id}`, and it learns unless the memory is frozen."""
-    kit = _setup(environment, model, actor_model, memory, Settings().but(**settings)).open()
-    return agent_graph(lambda _: kit, checkpointer=checkpointer)
+    """The agent graph. Its input is `{"task": id}`, and it learns unless the memory is frozen.
+
+    `out` names a run folder to which each episode is added, for `mpr debug`.
+    """
+    setup = _setup(environment, model, actor_model, memory, _settings(Settings(), settings))
+    kit = setup.open()
+    if out is not None:
+        kit.record = Recording(Path(out), agent_header(setup, kit))
+    return agent_graph(lambda _: kit, output_schema=AgentOutput, checkpointer=checkpointer)
 
 
 def train(
@@ -50,7 +62,8 @@ def train(
     **settings: Any,
 ) -> Summary:
     """Play the tasks in rounds, and learn rules into the memory. The same `out` resumes."""
-    chosen = preset_settings(preset, training=True).but(**settings)
+    _check_counts(tasks=tasks, rounds=rounds, trials=trials, workers=workers)
+    chosen = _settings(preset_settings(preset, training=True), settings)
     setup = _setup(environment, model, actor_model, memory, chosen)
     resources = Resources(workers, Budget(max_tokens))
     kit = setup.open(resources.budget)
@@ -72,7 +85,8 @@ def evaluate(
     **settings: Any,
 ) -> Summary:
     """Play each task once, writing nothing to the memory. `memory=None` plays without rules."""
-    chosen = preset_settings(preset, training=False).but(**settings).but(learn="off")
+    _check_counts(tasks=tasks, workers=workers)
+    chosen = _settings(preset_settings(preset, training=False), settings).but(learn="off")
     setup = _setup(environment, model, None, memory, chosen)
     resources = Resources(workers, Budget(max_tokens))
     kit = setup.open(resources.budget)
@@ -82,6 +96,20 @@ def evaluate(
     return play_run(setup, kit, selected, Schedule(), Path(out) if out else None, resources)
 
 
+def _settings(base: Settings, given: dict[str, Any]) -> Settings:
+    known = [name for name in Settings.model_fields if name not in INTERNAL_SETTINGS]
+    if unknown := [name for name in given if name not in known]:
+        raise InputError(f"Unknown setting `{unknown[0]}`. Known: {', '.join(known)}.")
+    return base.but(**given)
+
+
+def _check_counts(**counts: int | None) -> None:
+    for name, count in counts.items():
+        least = 0 if name == "trials" else 1
+        if count is not None and (not isinstance(count, int) or count < least):
+            raise InputError(f"`{name}` must be a whole number, {least} or more.")
+
+
 def _setup(
     environment: Environment,
     model: Model,
@@ -89,6 +117,7 @@ def _setup(
     memory: Memory | None,
     settings: Settings,
 ) -> Setup:
+    require_environment(environment)
     frozen = settings.learn == "off"
     place = MemorySpec(str(memory), frozen=frozen) if isinstance(memory, str | Path) else memory
     actor = model if actor_model is None else actor_model

@@ -1,0 +1,156 @@
+"""LangChain tools and a check, as an `Environment`."""
+
+import asyncio
+import json
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from langchain_core.tools import BaseTool, StructuredTool, Tool, ToolException
+from langchain_core.tools import tool as make_tool
+from langchain_core.utils.function_calling import convert_to_openai_function
+from pydantic import ValidationError
+
+from mpr.environment import Observation
+from mpr.errors import EnvironmentFault, InputError
+from mpr.syntax import syntax_of
+from mpr.text import one_line
+
+FINISH = "finish"
+MAX_RESULT_CHARS = 8000
+HOW = (
+    'An action is a tool\'s name and then its arguments as one JSON object: name {"key": "value"}\n'
+    f'When the task is done, end it with: {FINISH} {{"answer": "your answer, if one is wanted"}}'
+)
+
+
+class ToolEnvironment:
+    """The agent calls tools, then `finish`; `check(task, answer)` says whether it succeeded.
+
+    `tasks` maps each id to its goal, or lists goals that are their own ids. `reset(task)` puts
+    whatever the tools work on back to the start of that task. Giving it declares that calls are
+    harmless to repeat: without it, nothing is ever retried or replayed.
+    """
+
+    def __init__(
+        self,
+        tools: Sequence[BaseTool | Callable[..., Any]],
+        tasks: Mapping[str, str] | Sequence[str],
+        check: Callable[[str, str], bool],
+        *,
+        reset: Callable[[str], object] | None = None,
+        instructions: str = "",
+        name: str = "tools",
+    ) -> None:
+        if isinstance(tasks, str) or not tasks:
+            raise InputError("`tasks` must be a list of goals, or a dict from ids to goals.")
+        made = [each if isinstance(each, BaseTool) else make_tool(each) for each in tools]
+        self._tools = {each.name: each for each in made}
+        if len(self._tools) < len(made) or FINISH in self._tools:
+            raise InputError(f"Each tool needs its own name, and `{FINISH}` is taken. Rename one.")
+        if spaced := [each for each in self._tools if len(each.split()) != 1]:
+            raise InputError(f"A tool's name must be one word. Rename {spaced[0]!r}.")
+        self._goals = dict(tasks) if isinstance(tasks, Mapping) else {goal: goal for goal in tasks}
+        self._check, self._reset = check, reset
+        self._arguments = {each.name: list(_parameters(each)) for each in made}
+        self._arguments[FINISH] = ["answer"]
+        self.name = name
+        self.replay_safe = reset is not None
+        self.instructions = "\n".join([instructions, HOW, "Tools:", *map(_usage, made)]).strip()
+        # The tools share one world. It holds the work of one session, whichever acted last.
+        self._lock = threading.Lock()
+        self._holder: _Session | None = None
+
+    def tasks(self) -> list[str]:
+        return list(self._goals)
+
+    def open(self, task: str) -> "_Session":
+        if task not in self._goals:
+            raise InputError(f"There is no task {one_line(task, 80)!r}. See tasks().")
+        return _Session(self, task)
+
+    def _step(self, session: "_Session", action: str) -> Observation:
+        with self._lock:
+            holder, self._holder = self._holder, None
+            if self._reset is not None and (holder is not session or not session.past):
+                self._reset(session.task)
+                self._catch_up(session)
+            result = self._run(session.task, action)
+            session.past.append((action, result.text))
+            self._holder = session
+            return result
+
+    def _catch_up(self, session: "_Session") -> None:
+        for action, text in session.past:
+            if self._run(session.task, action).text != text:
+                raise EnvironmentFault(
+                    f"After reset(), `{one_line(action, 80)}` gave another result. Make reset() "
+                    "restore all that the tools use, or leave it out so that nothing is repeated."
+                )
+
+    def _run(self, task: str, text: str) -> Observation:
+        action = syntax_of({}).parse(text)
+        if action.name not in self._arguments:
+            return _refused(f"There is no such tool. Tools: {', '.join(self._arguments)}.")
+        if not action.known and action.args["text"]:
+            return _refused(f"The arguments are not one JSON object. {HOW}")
+        args = dict(action.args) if action.known else {}
+        if unknown := args.keys() - self._arguments[action.name]:
+            known = ", ".join(self._arguments[action.name]) or "none"
+            return _refused(f"Unknown argument `{min(unknown)}`. Its arguments: {known}.")
+        if action.name == FINISH:
+            won = bool(self._check(task, _as_text(args.get("answer", ""))))
+            return Observation(
+                text=f"The check {'passed' if won else 'failed'}.", won=won, done=True
+            )
+        return _call(self._tools[action.name], args)
+
+
+class _Session:
+    def __init__(self, environment: ToolEnvironment, task: str) -> None:
+        self.environment, self.task = environment, task
+        self.past: list[tuple[str, str]] = []
+
+    def reset(self) -> Observation:
+        self.past = []
+        environment = self.environment
+        return Observation(text=environment._goals[self.task], tools=environment._arguments)
+
+    def step(self, action: str) -> Observation:
+        return self.environment._step(self, action)
+
+
+def _call(tool: BaseTool, args: dict[str, Any]) -> Observation:
+    """A wrong call is the agent's mistake, and it is told. Any other error ends the episode."""
+    call = {"type": "tool_call", "id": "call", "name": tool.name, "args": args}
+    only_async = isinstance(tool, StructuredTool | Tool) and tool.func is None
+    try:
+        message = asyncio.run(tool.ainvoke(call)) if only_async else tool.invoke(call)
+    except ToolException as error:
+        return _refused(str(error))
+    except ValidationError as error:
+        problems = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
+        return _refused(f"Wrong arguments. {'; '.join(problems)}.")
+    failed = getattr(message, "status", "") == "error"
+    return Observation(text=_cut(_as_text(getattr(message, "content", message))), no_effect=failed)
+
+
+def _refused(why: str) -> Observation:
+    return Observation(text=_cut(f"Error: {why}"), no_effect=True)
+
+
+def _cut(text: str) -> str:
+    extra = len(text) - MAX_RESULT_CHARS
+    return text if extra <= 0 else f"{text[:MAX_RESULT_CHARS]} ({extra:,} more characters)"
+
+
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _parameters(tool: BaseTool) -> dict[str, Any]:
+    return dict(convert_to_openai_function(tool)["parameters"].get("properties", {}))
+
+
+def _usage(tool: BaseTool) -> str:
+    return f"- {tool.name}: {one_line(tool.description)} Arguments: {_as_text(_parameters(tool))}"
