@@ -23,7 +23,9 @@ def received(tool: BaseTool | None, sent: Json) -> Json:
         return dict(_by_json_schema(sent, schema))
     if tool is None or not (isinstance(schema, type) and issubclass(schema, BaseModel)):
         return sent
-    injected = frozenset(schema.model_fields.keys() - _visible_fields(tool))
+    # LangChain also hides a field that has a `validation_alias`, though a model can still set it.
+    hidden = schema.model_fields.keys() - _visible_fields(tool)
+    injected = frozenset(n for n in hidden if schema.model_fields[n].validation_alias is None)
     own = {name: value for name, value in sent.items() if name not in injected}
     try:
         # A copy, since a validator may change its input in place.

@@ -38,7 +38,7 @@ def episode_of(
         environment=ENVIRONMENT,
         settings=Settings(attempts=1, review=True).as_json(),
         memory=snapshot.version,
-        start=turn["start"],
+        start={**turn["start"], "tools": turn["tools"]},
         steps=steps,
         unfinished=[],
         rules={id_: shown(snapshot.rules[id_]) for id_ in sorted(used)} | turn["rules"],

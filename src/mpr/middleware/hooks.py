@@ -213,7 +213,7 @@ class RuleMiddleware(AgentMiddleware[RuleState, Any, Any]):
             reply = "".join(m.text for m in state["messages"][-1:] if isinstance(m, AIMessage))
             episode = episode_of(path.name, now, turn.own_exchanges(state, now), reply, snapshot)
             verdict = verdict and (verdict[0], self._redactor.text(verdict[1]))
-            learner.record(path, self._redactor.episode(episode), now["tools"], verdict)
+            learner.record(path, self._redactor.episode(episode), verdict)
             run_id = path.name
         return {"mpr_run_id": run_id, "mpr_turn": None, "mpr_exchanges": turn.exchanges_of(state)}
 

@@ -17,7 +17,7 @@ from mpr.models.chat import Chat
 from mpr.nodes.distiller import Distiller
 from mpr.nodes.reflector import reflect
 from mpr.nodes.state import Background
-from mpr.records import Decision, Episode, Json
+from mpr.records import Decision, Episode
 from mpr.runs.folder import Run
 from mpr.runs.journal import RunJournal, new_header
 
@@ -45,12 +45,10 @@ class Learner:
     memory: RuleMemory
     conversations: Conversations
 
-    def record(
-        self, path: Path, episode: Episode, tools: dict[str, list[str]], verdict: Verdict | None
-    ) -> None:
+    def record(self, path: Path, episode: Episode, verdict: Verdict | None) -> None:
         """The turn is saved first, so that feedback can still use it if learning fails."""
         identity = {"label": self.memory.namespace, "actor": episode["actor"], "run": episode["id"]}
-        header = new_header(ENVIRONMENT, identity, (), {"tools": tools}, episode["memory"])
+        header = new_header(ENVIRONMENT, identity, memory_version=episode["memory"])
         episode = judged(episode, verdict) if verdict else episode
         rules = self.memory.snapshot().rules
         used = [rules[id_].model_dump(mode="json") for id_ in episode["rules"] if id_ in rules]
@@ -58,7 +56,7 @@ class Learner:
             journal.append({"type": "rules", "version": episode["memory"], "revisions": used})
             journal.add_episode(episode)
             with logged(f"learn from the run {episode['id']}"):
-                episode = self._with_lesson(episode, tools)
+                episode = self._with_lesson(episode)
                 if episode["lesson"]:
                     journal.add_episode(episode)
             with logged(f"update the memory after the run {episode['id']}"):
@@ -66,8 +64,7 @@ class Learner:
             journal.append({"type": "end", "stop": ""})
 
     def feedback(self, path: Path, verdict: Verdict) -> list[Decision]:
-        header = Run(path).header
-        with RunJournal(path, header, wait=FEEDBACK_WAIT) as journal:
+        with RunJournal(path, Run(path).header, wait=FEEDBACK_WAIT) as journal:
             episode, before = journal.episode(path.name), journal.commit(path.name)
             if before and before["late"]:
                 if (episode["outcome"] == "won") != verdict[0]:
@@ -76,18 +73,18 @@ class Learner:
                         "taught, use `mpr rules retire`."
                     )
                 return Commit.from_json(before).decisions
-            episode = self._with_lesson(judged(episode, verdict), header["source"]["tools"])
+            episode = self._with_lesson(judged(episode, verdict))
             # This fails if the namespace was purged meanwhile, so no rule outlives the purge.
             journal.add_episode(episode)
             decisions = self._commit(journal, episode, late=True)
             journal.append({"type": "end", "stop": ""})
             return decisions
 
-    def _with_lesson(self, episode: Episode, tools: dict[str, list[str]]) -> Episode:
+    def _with_lesson(self, episode: Episode) -> Episode:
         if episode["outcome"] != "lost" or self.chat is None or self.memory.frozen:
             return episode
         episode = {**episode, "lesson": reflect(self.chat, episode, Background())}
-        distiller = Distiller(self.chat, self.memory.snapshot(), Vocabulary(tools))
+        distiller = Distiller(self.chat, self.memory.snapshot(), Vocabulary.of(episode["start"]))
         return {**episode, "lesson": distiller.distil(episode, Background())}
 
     def _commit(self, journal: RunJournal, episode: Episode, late: bool) -> list[Decision]:
@@ -97,8 +94,7 @@ class Learner:
             self.memory.write(commit.revisions, commit.evidence)
         if episode["outcome"] == "won":
             self.conversations.note_win(journal.path)
-        record: Json = commit.as_json() | {"late": late}
-        journal.add_commit(episode["id"], record)
+        journal.add_commit(episode["id"], commit.as_json() | {"late": late})
         return commit.decisions
 
     def _changes(self, episode: Episode) -> Commit:

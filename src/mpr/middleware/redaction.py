@@ -34,6 +34,7 @@ class Redactor:
                 text=self.text(start["text"]),
                 task=self.text(start["task"]),
                 earlier=[self.action(action) for action in start["earlier"]],
+                tools=start["tools"],
             ),
             "steps": [self._step(step) for step in episode["steps"]],
         }

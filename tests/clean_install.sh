@@ -1,0 +1,18 @@
+#!/bin/sh
+# Builds a wheel from the committed tree, installs it with no extras and no compiler, and runs the
+# middleware's snippet against it. Needs git and uv.
+set -eu
+root=$(cd "$(dirname "$0")/.." && pwd)
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+cd "$scratch"
+unset PYTHONPATH
+export ANONYMIZED_TELEMETRY=False HF_HUB_DISABLE_TELEMETRY=1 LANGSMITH_TRACING=false
+
+git clone --quiet "$root" source
+uv build --quiet --wheel --out-dir dist source
+uv venv --quiet --python '>=3.11' venv
+uv pip install --quiet --python venv/bin/python --only-binary :all: dist/*.whl
+mkdir project
+venv/bin/python source/tests/middleware_snippet.py project
+venv/bin/mpr rules list --memory project/rules
