@@ -1,5 +1,6 @@
 """`mpr train` and `mpr eval`."""
 
+from contextlib import suppress
 from typing import Annotated, Any
 
 from typer import Exit, Option
@@ -103,6 +104,8 @@ def _play(flags: dict[str, Any], training: bool) -> None:
         note(f"Note: {warning}")
     with LiveWatcher(request.kit) as watcher:
         summary = request.play(flags["out"], watcher)
+    with suppress(Exception):  # The result is known, and a failing clean-up must not hide it.
+        getattr(request.kit.environment, "close", lambda: None)()
     if flags["json"]:
         print_json(summary.model_dump())
     else:

@@ -33,7 +33,7 @@ class LiveWatcher(Watcher):
             disable=not err.is_terminal,
         )
         self._bar = self._progress.add_task("starting", total=None, counts="")
-        self._won = self._tasks = self._steps = self._episodes = 0
+        self._won = self._tasks = self._steps = self._ended_steps = self._episodes = 0
         self._folder = ""
 
     def __enter__(self) -> Self:
@@ -45,12 +45,14 @@ class LiveWatcher(Watcher):
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._progress.stop()
-        if kind is KeyboardInterrupt and self._folder:
-            note(f"Interrupted. To go on, repeat the command with --out {self._folder}")
+        if kind is not None and self._folder:
+            what = "Interrupted" if kind is KeyboardInterrupt else "Stopped"
+            note(f"{what}. To go on, repeat the command with --out {self._folder}")
 
     def began(self, summary: Summary) -> None:
         self._won, self._tasks, self._folder = summary.won, summary.tasks, summary.run
-        self._steps, self._episodes = summary.environment_steps, summary.episodes
+        self._steps = self._ended_steps = summary.environment_steps
+        self._episodes = summary.episodes
         resumed = f", resumed after {summary.episodes} episodes" if summary.episodes else ""
         note(f"{summary.actor} on {summary.tasks} tasks of {summary.label}{resumed}: {summary.run}")
 
@@ -61,15 +63,16 @@ class LiveWatcher(Watcher):
 
     def step(self) -> None:
         self._steps += 1
-        counts = f"won {self._won}/{self._tasks}, {self._episodes} episodes, {self._steps:,} steps"
-        self._progress.update(self._bar, total=self._tasks, completed=self._won, counts=counts)
+        self._show()
 
     def episode(self, episode: Episode) -> None:
-        if episode["kind"] == "trial":
-            return
-        self._episodes += episode["outcome"] != "error"
-        self._won += episode["outcome"] == "won"
-        if not err.is_terminal:
+        # Episodes on other machines report no steps until they end.
+        self._ended_steps += len(episode["steps"])
+        attempt = episode["kind"] == "attempt"
+        self._episodes += attempt and episode["outcome"] != "error"
+        self._won += attempt and episode["outcome"] == "won"
+        self._show()
+        if attempt and not err.is_terminal:
             stop = "error" if episode["outcome"] == "error" else episode["stop"]
             note(f"  {episode['id']}  {stop} after {len(episode['steps'])} steps")
 
@@ -86,6 +89,11 @@ class LiveWatcher(Watcher):
             ]
         self._progress.start()
         return {"approve": answer["approve"], "retire": answer["retire"]}
+
+    def _show(self) -> None:
+        steps = max(self._steps, self._ended_steps)
+        counts = f"won {self._won}/{self._tasks}, {self._episodes} episodes, {steps:,} steps"
+        self._progress.update(self._bar, total=self._tasks, completed=self._won, counts=counts)
 
 
 def print_summary(summary: Summary) -> None:

@@ -14,6 +14,7 @@ from mpr.rule import StoredRule
 
 FORMAT = 1
 HEADER, EVENTS, EPISODES = "run.json", "events.jsonl", "episodes"
+_NEEDED = {"episode": {"id", "outcome"}, "commit": {"key"}, "began": {"id"}}
 
 
 class Header(TypedDict):
@@ -78,7 +79,7 @@ class Run:
 
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
-        self.header = _read_header(self.path)
+        self.header = read_header(self.path)
         self.events: list[Json] = []
         self.rows: dict[str, Row] = {}
         """By episode id. An episode played again after an error replaces its earlier row."""
@@ -143,10 +144,10 @@ def episode_file(run: Path, episode: str) -> Path:
     return run / EPISODES / (re.sub(r"[^\w-]", "_", episode) + ".jsonl")
 
 
-def _read_header(path: Path) -> Header:
+def read_header(path: Path) -> Header:
     try:
         header = json.loads((path / HEADER).read_bytes())
-    except (OSError, ValueError):
+    except (OSError, ValueError, RecursionError):
         header = None
     if not isinstance(header, dict) or header.get("kind") != "mpr-run":
         inner = sorted(path.glob(f"*/{HEADER}")) if path.is_dir() else []
@@ -160,14 +161,17 @@ def _read_header(path: Path) -> Header:
             f"{path} has run format {header.get('format')}, and this release reads up to "
             f"{FORMAT}. Upgrade meta-policy-reflexion."
         )
+    if not header.keys() >= Header.__required_keys__:
+        raise InputError(f"{path / HEADER} is damaged. Restore it from a copy.")
     return cast(Header, header)
 
 
 def _parse(line: bytes, path: Path, number: int) -> Json:
     try:
         event = json.loads(line)
-    except ValueError:
+    except (ValueError, RecursionError):
         event = None
-    if not isinstance(event, dict) or "type" not in event:
+    kind = event.get("type") if isinstance(event, dict) else None
+    if not isinstance(kind, str) or not event.keys() >= _NEEDED.get(kind, set()):
         raise InputError(f"{path}, line {number}, is damaged. Restore the file from a copy.")
-    return event
+    return cast(Json, event)

@@ -16,10 +16,16 @@ class Abandoned(Exception):
     """Nobody is waiting for this episode any more."""
 
 
+def acts_locally(kit: Kit) -> bool:
+    """The local model has one slot. Episodes that took turns in it would only wait for each other,
+    and have their prompts read again."""
+    return not isinstance(kit.actor, str) and kit.actor.local
+
+
 class LocalPlayer:
     def __init__(self, kit: Kit, workers: int = 1, on_step: Callable[[], None] | None = None):
         self._graph = agent_graph(lambda _: kit, input_schema=JobInput, checkpointer=False)
-        self._workers = workers
+        self._workers = 1 if acts_locally(kit) else workers
         self._on_step = on_step
         self._abandoned = False
         kit.on_step = self._stepped

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,8 @@ from mpr.errors import InputError
 from mpr.models.budget import Budget
 from mpr.nodes.kit import Kit
 from mpr.nodes.stage import policy_for
+from mpr.runs.cluster import RayPlayer
+from mpr.runs.players import acts_locally
 from mpr.runs.runner import Resources, Watcher, play_run, training_schedule
 from mpr.runs.selection import select_tasks
 from mpr.runs.setup import Setup, memory_from, models_from
@@ -39,6 +42,8 @@ class Request:
         kit, settings, snapshot = self.kit, self.kit.settings, self.kit.snapshot()
         if kit.traits.label.startswith("practice"):
             yield "These are generated practice games. `mpr data download` fetches the real ones."
+        if acts_locally(kit) and self.resources.workers > 1 and not self.resources.player:
+            yield "The local model answers one prompt at a time, so episodes are played in turn."
         if kit.memory and not kit.can_learn and not any(r.active for r in snapshot.rules.values()):
             yield "The memory holds no active rule, so this plays as with --no-memory."
         if not settings.guard and any(rule.constraint for rule in snapshot.executable):
@@ -71,7 +76,7 @@ def prepare(flags: Mapping[str, Any], training: bool) -> Request:
         models_from(config),
         memory,
         settings,
-        config.reply_cache,
+        config.reply_cache and config.reply_cache.absolute(),
     )
     resources = resources_from(config)
     kit = setup.open(resources.budget)
@@ -95,4 +100,5 @@ def environment_from(config: Config, training: bool) -> EnvironmentSpec:
 
 
 def resources_from(config: Config) -> Resources:
-    return Resources(config.workers or 1, Budget(config.max_tokens, config.max_cost))
+    player = partial(RayPlayer, config.ray) if config.ray else None
+    return Resources(config.workers or 1, Budget(config.max_tokens, config.max_cost), player)

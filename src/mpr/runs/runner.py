@@ -20,7 +20,7 @@ from mpr.nodes.course import Course, Player, TrainingOutput
 from mpr.nodes.kit import Kit
 from mpr.records import Episode, Json
 from mpr.rule import digest
-from mpr.runs.folder import Header
+from mpr.runs.folder import HEADER, Header, read_header
 from mpr.runs.journal import RunJournal, new_header
 from mpr.runs.players import LocalPlayer
 from mpr.runs.setup import Setup
@@ -86,8 +86,15 @@ def play_run(
     """Play or resume a run. `kit` is `setup.open(resources.budget)`."""
     resources, watcher = resources or Resources(), watcher or Watcher()
     _check(kit, schedule)
+    schedule = _with_first_wave(schedule, out)
     header = run_header(setup, kit, tasks, schedule)
     with ExitStack() as stack:
+        # First, so that a player's refusal leaves no folder behind.
+        if resources.player:
+            player = resources.player(setup, kit, resources)
+            stack.callback(getattr(player, "close", lambda: None))
+        else:
+            player = LocalPlayer(kit, resources.workers, watcher.step)
         journal = stack.enter_context(RunJournal(out or default_folder(header["command"]), header))
         before = summarize(journal.run)
         for usage in before.usage.values() if resources.budget else ():
@@ -96,11 +103,6 @@ def play_run(
         journal.on_episode = watcher.episode
         if kit.memory is not None and kit.can_learn:
             kit.memory.write()
-        if resources.player:
-            player = resources.player(setup, kit, resources)
-            stack.callback(getattr(player, "close", lambda: None))
-        else:
-            player = LocalPlayer(kit, resources.workers, watcher.step)
         ids = [task.id for task in tasks]
         result = _train(Course(kit, player, journal, ids, schedule, watcher.phase), watcher)
         journal.note_rules(kit.snapshot())
@@ -134,6 +136,14 @@ def run_header(setup: Setup, kit: Kit, tasks: Sequence[Task], schedule: Schedule
 
 def default_folder(command: str) -> Path:
     return Path("runs") / f"{datetime.now():%Y%m%d-%H%M%S}-{command}-{uuid4().hex[:4]}"
+
+
+def _with_first_wave(schedule: Schedule, out: Path | None) -> Schedule:
+    """A resumed run keeps the waves that it began with, so it may be given other workers."""
+    if out is None or not (out / HEADER).is_file():
+        return schedule
+    first = read_header(out)["identity"].get("schedule", {})
+    return schedule.model_copy(update={"wave": first.get("wave", schedule.wave)})
 
 
 def _train(course: Course, watcher: Watcher) -> TrainingOutput:

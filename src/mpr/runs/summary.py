@@ -18,7 +18,7 @@ class Summary(BaseModel):
     episodes: int = Field(description="Finished attempts. Trials are counted apart.")
     won: int = Field(description="Tasks solved, at any attempt.")
     won_first: int = Field(description="Tasks solved at the first attempt.")
-    errors: int = Field(description="Episodes that an error ended, and that are still to play.")
+    errors: int = Field(description="Episodes that an error ended, and that have no result yet.")
     steps: int = Field(description="Steps of the attempts.")
     forced_steps: int = Field(description="Those at which the guard left no choice.")
     trial_episodes: int
@@ -45,6 +45,8 @@ def summarize(run: Run) -> Summary:
     rules = [rule for rule in run.rules().values() if rule.active]
     commits = run.commits.values()
     end = run.events[-1] if run.events and run.events[-1]["type"] == "end" else None
+    # Only episodes that are not replay-safe are announced. One that never ended met a crash.
+    crashed = {e["id"] for e in run.events if end and e["type"] == "began"} - run.rows.keys()
     return Summary(
         run=str(run.path),
         label=run.header["identity"].get("label", ""),
@@ -53,7 +55,7 @@ def summarize(run: Run) -> Summary:
         episodes=len(attempts),
         won=len({row["task"] for row in wins}),
         won_first=len({row["task"] for row in wins if row["attempt"] == 1}),
-        errors=sum(row["outcome"] == "error" for row in rows),
+        errors=sum(row["outcome"] == "error" for row in rows) + len(crashed),
         steps=sum(row["steps"] for row in attempts),
         forced_steps=sum(row["forced"] for row in attempts),
         trial_episodes=sum(row["kind"] == "trial" for row in rows),
