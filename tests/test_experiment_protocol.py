@@ -86,7 +86,7 @@ def test_a_file_as_windows_saves_it_reads_the_same(tmp_path):
     ("text", "message"),
     [
         ("", "is empty"),
-        ("seedz = 3", "Did you mean seeds"),
+        ("atempts = 3", "Did you mean attempts"),
         ("seeds = true", "seeds: Input should be a valid integer"),
         ("max_steps = 3", r"belongs under \[settings\]"),
         ('methods = ["reflection"]', "Did you mean reflexion"),

@@ -169,12 +169,12 @@ def test_a_repeat_plays_nothing_and_a_change_is_refused(paper, server, no_plots)
 def test_a_cap_spans_the_arms_and_the_experiment_goes_on_later(paper, server, tmp_path, no_plots):
     cap = int(scores(paper[1])["react"]["spent"]["tokens"]) + 1
     assert experiment(server, tmp_path, f"--methods react --max-tokens {cap}").exit_code == 0
-    stopped = experiment(server, tmp_path, f"--methods guard,critique --max-tokens {cap}")
+    stopped = experiment(server, tmp_path, f"--methods mpr,guard --max-tokens {cap}")
     assert stopped.exit_code == 1 and "Raise --max-tokens" in stopped.stderr
     assert list(scores(json.loads(stopped.stdout))) == ["react"]
-    assert not (tmp_path / "seed-0" / "test" / "critique").exists()
-    done = json.loads(experiment(server, tmp_path, "--methods guard,critique").stdout)
-    assert (list(scores(done)), done["errors"]) == (["react", "critique", "guard"], 0)
+    assert not (tmp_path / "seed-0" / "test" / "guard").exists()
+    done = json.loads(experiment(server, tmp_path, "--methods mpr,guard --workers 2").stdout)
+    assert (list(scores(done)), done["errors"]) == (["react", "mpr", "guard"], 0)
 
 
 def test_an_error_is_not_a_loss(tmp_path, no_plots):

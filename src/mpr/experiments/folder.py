@@ -23,6 +23,8 @@ class Label(BaseModel):
     rules: str
     """Where its rules came from, in words."""
     training: str | None = None
+    given: bool = False
+    """Its rules were made outside the experiment."""
     command: str
 
 

@@ -140,5 +140,6 @@ class _Player:
             seed=part.settings.seed,
             rules=source,
             training=method.training,
+            given=part.name in self.given and part.phase == "test",
             command=self.command,
         )

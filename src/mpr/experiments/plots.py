@@ -35,6 +35,7 @@ def plots(results: Results) -> Iterator[tuple[str, bytes]]:
             label = f"{name}: the paper's own figures (Qwen3-32B)"
             style = ":" if name == "mpr" else "--"
             axes.plot(range(1, len(figures) + 1), figures, style, color="grey", label=label)
+            axes.set_xlim(right=max(axes.get_xlim()[1], len(figures) + 0.5))
         yield "training", _finish(axes, results)
 
 
@@ -49,7 +50,7 @@ def _curves(axes: Axes, scores: Sequence[Score]) -> None:
 
 
 def _cost(results: Results) -> Axes:
-    unit = f"{UNITS[results.unit]} a test task, training included (a point for each attempt)"
+    unit = f"{UNITS[results.unit]} a test task, with any training done here (a point an attempt)"
     axes, every = _axes("Success against cost", unit), []
     for index, each in enumerate(results.methods):
         costs = [getattr(spent, results.unit) for spent in each.per_task_by_attempt]

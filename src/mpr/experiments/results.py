@@ -43,7 +43,7 @@ class Pair(BaseModel):
 
 
 class EqualBudget(BaseModel):
-    """Plain retry, stopped at the first attempt by which it has spent as much as the method."""
+    """Plain retry, stopped after the attempt that brings its cost nearest to the method's."""
 
     method: str
     attempts: int
@@ -79,6 +79,8 @@ def experiment_results(out: Path, notes: Sequence[str] = ()) -> Results:
             unfinished.append(run.path.relative_to(out).as_posix())
     if unfinished:
         notes = [*notes, f"Unfinished, and left out of the tables: {', '.join(unfinished)}."]
+    if given := sorted({label.method for label, _ in found if label.given}):
+        notes = [*notes, f"The cost of making their rules is not counted for: {', '.join(given)}."]
     entries = {key: _entry(group) for key, group in groups.items()}
     tests = [entry for (phase, _), entry in entries.items() if phase == "test"]
     trained = [entry for (phase, _), entry in entries.items() if phase == "training"]
@@ -191,7 +193,7 @@ def _equal_budget(entries: dict[str, Entry], scores: list[Score], unit: Unit) ->
     costs, found = [getattr(each, unit) for each in retry.per_task_by_attempt], []
     for each in scores:
         budget = getattr(each.per_task_by_attempt[-1], unit)
-        attempts = next((k for k, cost in enumerate(costs, 1) if cost >= budget), len(costs))
+        attempts = 1 + min(range(len(costs)), key=lambda k: abs(costs[k] - budget))
         pair = _pair(entries[each.method], "retry", entries["retry"].outcomes(attempts))
         if pair and each is not retry and each.actor == retry.actor:
             found.append(

@@ -107,13 +107,13 @@ def _beside_paper(scores: Sequence[Score]) -> Table:
 
 
 def _rounds(title: str, scores: Sequence[Score], paper: bool = False) -> Table:
-    rows: list[list[object]] = [
+    rows = [
         [f"{each.method} ({each.actor}, n={each.tasks})"]
         + [f"{100 * share.value:.1f}" for share in each.by_attempt]
         for each in scores
     ]
     if paper and scores:
-        rows += [[f"{name}: {THEIRS}", *figures] for name, figures in PAPER_TRAINING.items()]
+        rows += [[f"{name}: {THEIRS}", *map(str, each)] for name, each in PAPER_TRAINING.items()]
     width = max(map(len, rows), default=1)
     padded = [row + [""] * (width - len(row)) for row in rows]
     return Table(title, ["method", *map(str, range(1, width))], padded)
@@ -143,7 +143,7 @@ def _costs(scores: Sequence[Score]) -> Table:
         test = [_number(each.spent_in_test.calls), f"{each.forced_share:.0%}"]
         rows.append([each.method, *(cells or ["none solved", "", "", ""]), *test])
     columns = ["tokens", "calls", "steps", "price", "all test calls", "test steps with no choice"]
-    return Table("Cost per solved task, training included", ["method", *columns], rows)
+    return Table("Cost per solved task, with any training done here", ["method", *columns], rows)
 
 
 def _equal_budget(results: Results) -> Table:
