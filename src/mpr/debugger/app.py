@@ -1,0 +1,36 @@
+"""`mpr debug`: the terminal app."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from textual.app import App
+
+from mpr.debugger.episode_screen import CompareScreen
+from mpr.debugger.episode_view import EpisodeView
+from mpr.debugger.run_screen import RunScreen
+from mpr.debugger.run_view import RunView
+
+
+class Debugger(App[None]):
+    TITLE = "mpr debug"
+    CSS_PATH = "assets/app.tcss"
+    ENABLE_COMMAND_PALETTE = False
+    HORIZONTAL_BREAKPOINTS: ClassVar = [(0, "-narrow"), (110, "-wide")]
+
+    def __init__(
+        self, view: RunView, episode: EpisodeView | None = None, flags: Mapping[str, Any] = {}
+    ) -> None:
+        """`flags` are the user's settings for forks, such as `model`."""
+        super().__init__()
+        self.view, self.episode, self.flags = view, episode, dict(flags)
+
+    async def on_mount(self) -> None:
+        first = RunScreen(self.view)
+        await self.push_screen(first)
+        rows = self.view.run.rows
+        if self.episode:
+            first.open(self.episode.id)
+        elif rows and (original := self.view.original()):
+            self.push_screen(
+                CompareScreen(original, (self.view, self.view.episode(next(iter(rows)))))
+            )

@@ -1,0 +1,70 @@
+"""What every view is made of: titled sections of labelled lines. They hold text, never markup."""
+
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+from mpr.records import Usage
+from mpr.text import one_line, printable
+
+Tone = Literal["", "dim", "good", "bad", "warn", "strong", "code"]
+OUTCOME_TONES: dict[str, Tone] = {"won": "good", "lost": "bad", "error": "warn"}
+MARKS = {"won": "✓", "lost": "✗", "error": "!"}
+_BARS = "▁▂▃▄▅▆▇█"
+
+
+class Line(NamedTuple):
+    label: str
+    text: str
+    tone: Tone
+    rule: str
+    """The rule that it speaks of, for views that can lead there."""
+
+
+class Section(NamedTuple):
+    title: str
+    lines: list[Line]
+
+
+def line(label: str, text: object, tone: Tone = "", rule: str | None = None) -> Line:
+    return Line(one_line(label), printable(str(text)).strip("\n"), tone, rule or "")
+
+
+def section(title: str, lines: Iterable[Line]) -> Section:
+    return Section(one_line(title), list(lines))
+
+
+def filled(*sections: Section) -> list[Section]:
+    return [each for each in sections if each.lines]
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def ending(outcome: str, stop: str) -> str:
+    return one_line(outcome if stop in (outcome, "") else f"{outcome}: {stop}")
+
+
+def logic(effect: str, action: str | None, when: str | None) -> str:
+    if effect == "advise":
+        return "advise"
+    return f"{effect} {action or 'any action'}" + (f" when {when}" if when else "")
+
+
+def spent(usage: Usage) -> str:
+    read, written, cost = usage["input_tokens"], usage["output_tokens"], usage["cost"]
+    known = read is not None and written is not None
+    tokens = f"{read:,} tokens in, {written:,} out" if known else "tokens unknown"
+    price = "cost unknown" if cost is None else f"cost {cost:.4f}"
+    return f"{count(usage['calls'], 'call')}, {tokens}, {price}"
+
+
+def sample(values: list[float], size: int) -> list[float]:
+    """At most `size` evenly spaced values, the first and the last among them."""
+    if len(values) <= size:
+        return values
+    return [values[round(i * (len(values) - 1) / (size - 1))] for i in range(size)]
+
+
+def sparkline(shares: list[float]) -> str:
+    return "".join(_BARS[min(int(share * len(_BARS)), 7)] for share in sample(shares, 30))

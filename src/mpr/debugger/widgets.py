@@ -1,0 +1,136 @@
+"""The app's two widgets. They are given Rich `Text` only, so nothing is ever read as markup."""
+
+from collections.abc import Callable, Sequence
+from typing import ClassVar
+
+from rich.console import Group
+from rich.table import Table
+from rich.text import Text
+from textual import events
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import VerticalScroll
+from textual.geometry import Region, Size
+from textual.message import Message
+from textual.scroll_view import ScrollView
+from textual.strip import Strip
+from textual.widgets import Static
+
+from mpr.debugger.lines import Section
+
+STYLES = {
+    "": "",
+    "dim": "#9aa3b2",
+    "good": "#7fd88f",
+    "bad": "#ff8787",
+    "warn": "#f5c065",
+    "strong": "bold",
+    "code": "#8fd3e8",
+}
+HEADING = "bold #82aaff"
+CURSOR = "on #2d3f63"
+LABEL = 11
+
+
+def cell(text: str, width: int, style: str = "") -> Text:
+    """Exactly `width` columns."""
+    fitted = Text(text, style)
+    fitted.truncate(max(width, 1), overflow="ellipsis", pad=True)
+    return fitted
+
+
+class Picker(ScrollView, can_focus=True):
+    """A list that draws only its visible rows, so that its length costs nothing."""
+
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("up", "move(-1)", show=False),
+        Binding("down", "move(1)", show=False),
+        Binding("pageup", "move(-15)", show=False),
+        Binding("pagedown", "move(15)", show=False),
+        Binding("home,g", "move(-1000000000)", show=False),
+        Binding("end,G", "move(1000000000)", show=False),
+        Binding("enter", "choose", show=False),
+        # Left and right belong to the screen, and the rows never scroll sideways.
+        Binding("left", "screen.sideways(-1)", show=False),
+        Binding("right", "screen.sideways(1)", show=False),
+    ]
+
+    class Moved(Message):
+        pass
+
+    class Chosen(Message):
+        pass
+
+    def __init__(self, draw: Callable[[int, int], Text]) -> None:
+        """`draw(index, width)` gives a row."""
+        super().__init__()
+        self.draw = draw
+        self.length = self.index = 0
+
+    def fill(self, length: int, index: int) -> None:
+        self.length, self.virtual_size = length, Size(0, length)
+        self.go(index)
+        self.call_after_refresh(self._reveal)
+
+    def go(self, index: int) -> None:
+        self.index = max(0, min(index, self.length - 1))
+        self._reveal()
+        self.refresh()
+        self.post_message(self.Moved())
+
+    def action_move(self, rows: int) -> None:
+        self.go(self.index + rows)
+
+    def action_choose(self) -> None:
+        if self.length:
+            self.post_message(self.Chosen())
+
+    def on_click(self, event: events.Click) -> None:
+        if (offset := event.get_content_offset(self)) is not None:
+            self.go(self.scroll_offset.y + offset.y)
+            if event.chain > 1:
+                self.action_choose()
+
+    def on_resize(self) -> None:
+        self.call_after_refresh(self._reveal)
+
+    def render_line(self, y: int) -> Strip:
+        index, width = self.scroll_offset.y + y, self.scrollable_content_region.width
+        if index >= self.length:
+            return Strip.blank(width, self.rich_style)
+        here = index == self.index
+        row = Text.assemble("▌" if here else " ", self.draw(index, width - 1), end="")
+        row.truncate(width, overflow="ellipsis", pad=True)
+        row.stylize_before(CURSOR if here else "none")
+        return Strip(row.render(self.app.console)).apply_style(self.rich_style)
+
+    def _reveal(self) -> None:
+        around = Region(0, max(self.index - 1, 0), 1, 3)
+        self.scroll_to_region(around, animate=False, immediate=True, x_axis=False)
+
+
+class Pane(VerticalScroll, can_focus=False):
+    """Sections, with each line's text wrapped beside its label."""
+
+    sections: Sequence[Section] = ()
+
+    def compose(self) -> ComposeResult:
+        yield Static(self._drawn())
+
+    def show(self, sections: Sequence[Section]) -> None:
+        self.sections = sections
+        for body in self.query(Static):
+            body.update(self._drawn())
+        self.scroll_home(animate=False, immediate=True)
+
+    def _drawn(self) -> Group:
+        parts: list[Text | Table] = []
+        width = max([LABEL, *(len(each.label) for _, lines in self.sections for each in lines)])
+        for title, lines in self.sections:
+            table = Table.grid(padding=(0, 1))
+            table.add_column(width=min(width, 16), justify="right", style=STYLES["dim"])
+            table.add_column(overflow="fold")
+            for each in lines:
+                table.add_row(Text(each.label), Text(each.text, STYLES[each.tone]))
+            parts += [Text(title, HEADING), table]
+        return Group(*parts)

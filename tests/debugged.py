@@ -1,0 +1,119 @@
+"""Small real runs in the vault, for the debugger's tests. A scripted model plays and reflects."""
+
+import json
+import re
+
+from fake_embeddings import WordEmbeddings
+from scripted import ScriptedModel
+from typer.testing import CliRunner
+from vault import Vault, Visit
+
+import mpr
+from mpr import Rule, RuleMemory
+from mpr.cli import app
+from mpr.runs.journal import RunJournal, new_header
+
+HOSTILE = "<img src=x onerror=alert(1)></script><!-- [bold red]x[/] [/nope] \x1b]0;pwned\x07\x1b[2J"
+SHOWN = HOSTILE.replace("\x1b", "\\x1b").replace("\x07", "\\x07")
+BAD_RULE = Rule(
+    text="Never grab what the task names.",
+    effect="forbid",
+    action="grab",
+    when="'object' in action.named",
+)
+LEARNED = {
+    "text": "Do not leave with empty hands.",
+    "effect": "forbid",
+    "action": "leave",
+    "when": "state.held == ''",
+}
+
+
+class HostileVault(Vault):
+    """Every observation and goal carries markup of each kind."""
+
+    def open(self, task):
+        return HostileVisit(task, self.executed)
+
+
+class HostileVisit(Visit):
+    def see(self, text, **fields):
+        if "task" in fields:
+            fields["task"] += f" {HOSTILE}"
+        return super().see(f"{text} {HOSTILE}", **fields)
+
+
+def searcher(messages):
+    """Goes from room to room, grabs the named gem, and leaves. It follows from the prompt alone."""
+    seen = [each.content for each in messages if each.type == "human"]
+    gem, text = re.search(r"Fetch the (\w+)", seen[0])[1], "\n".join(seen)
+    rooms = re.findall(r"In room (\d) you see (\w+)", text)
+    if "You grab" in text or "Not executed" in text:
+        return "Thought: Time to go.\nAction: leave"
+    if rooms and rooms[-1][1] == gem:
+        return f"Thought: There it is.\nAction: grab {gem} 1"
+    return f"Thought: Look further.\nAction: enter room {len(rooms) % 3 + 1}"
+
+
+def hasty(messages):
+    """Mumbles, jumps and leaves at once, until the guard stops it. Then it searches."""
+    seen = [each for each in messages if each.type == "human"]
+    if not any(f"Not executed. {LEARNED['text']}" in each.content for each in seen):
+        return ["Hmm.", "Action: jump", "Thought: Out.\nAction: leave"][min(len(seen), 3) - 1]
+    return searcher([each for each in messages if "Not executed" not in each.content])
+
+
+def teacher(messages):
+    if '"edits"' in "".join(each.content for each in messages):
+        return json.dumps({"edits": [{"op": "add", **LEARNED}]})
+    return json.dumps(
+        {"step": 2, "cause": "It left with nothing in hand.", "lesson": "Search first."}
+    )
+
+
+def memory_with(*rules):
+    memory = RuleMemory(None, embeddings=WordEmbeddings())
+    for rule in rules:
+        memory.add(rule)
+    return memory
+
+
+def trained(out, environment=None):
+    """Each task is lost, the first yields a rule, and each is won at its second attempt."""
+    actor, model = ScriptedModel(reply=hasty), ScriptedModel(reply=teacher)
+    memory = memory_with(*(Rule(text=f"Fetch the gem, says note {n}.") for n in range(3)))
+    mpr.train(
+        environment or Vault(1), model, memory, actor_model=actor, rounds=2, recall_rules=2, out=out
+    )
+    return out
+
+
+def blocked(out, environment=None):
+    """Every task is lost to `BAD_RULE`. Gives the rule's id."""
+    memory = memory_with(BAD_RULE)
+    mpr.evaluate(environment or Vault(1), ScriptedModel(reply=searcher), memory, out=out)
+    return memory.rules()[0].id
+
+
+def cli(*arguments, typed=None):
+    """Runs `mpr` in this process. Bad input raises `InputError`."""
+    return CliRunner().invoke(app, list(map(str, arguments)), typed, catch_exceptions=False)
+
+
+def files_in(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def recorded(out):
+    """As another recorder writes a run: free-form actions, no task list, an episode of no steps."""
+    step = {"recall": None, "tries": [], "by": "actor", "choices": None, "allowed": None}
+    step |= {"fired": [], "yielded": [], "shadow": [], "action": 'search {"q": "x"}'}
+    step |= {"result": {"text": "Failed.", "no_effect": True}}
+    episode = {"kind": "attempt", "attempt": 1, "actor": "host", "environment": "tools"}
+    episode |= {"settings": {}, "memory": None, "start": {"text": "Find x."}, "unfinished": []}
+    episode |= {"rules": {}, "outcome": "lost", "stop": "lost", "fatal": False, "signals": []}
+    episode |= {"lesson": None, "seconds": 0.1, "task": "t"}
+    with RunJournal(out, new_header("middleware", {})) as journal:
+        journal.add_episode(episode | {"id": "one", "steps": [step]})
+        journal.add_episode(episode | {"id": "two", "steps": []})
+    return out
