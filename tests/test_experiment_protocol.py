@@ -88,6 +88,7 @@ def test_a_file_as_windows_saves_it_reads_the_same(tmp_path):
         ("", "is empty"),
         ("atempts = 3", "Did you mean attempts"),
         ("seeds = true", "seeds: Input should be a valid integer"),
+        ('seeds = "3"', "without quotes"),
         ("max_steps = 3", r"belongs under \[settings\]"),
         ('methods = ["reflection"]', "Did you mean reflexion"),
         ('[arms."../up"]', "name an arm with"),

@@ -149,7 +149,9 @@ def _validate(values: Mapping[str, Any], where: str) -> Protocol:
         problem = error.errors()[0]
     place = [one_line(str(part), 60) for part in problem["loc"]]
     if problem["type"] != "extra_forbidden":
-        raise InputError(f"{where}: {'.'.join(place)}: {problem['msg']}.")
+        quoted = problem["type"] in ("int_type", "bool_type") and isinstance(problem["input"], str)
+        fix = " Write it without quotes." if quoted else ""
+        raise InputError(f"{where}: {'.'.join(place)}: {problem['msg']}.{fix}")
     fix = suggest(place[-1], (Arm if len(place) > 1 else Protocol).model_fields)
     if place[-1] in Settings.model_fields:
         fix = f"It belongs under [{'.'.join([*place[:-1], 'settings'])}]."
