@@ -77,6 +77,9 @@ class Conversations:
             if (today() - date.fromisoformat(day.name)).days > days:
                 _delete(day)
 
+    def has(self, namespace: str) -> bool:
+        return bool(self._days(namespace))
+
     def purge(self, namespace: str) -> None:
         _delete(self.root / key_of(namespace))
 

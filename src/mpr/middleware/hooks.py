@@ -215,7 +215,7 @@ class RuleMiddleware(AgentMiddleware[RuleState, Any, Any]):
             verdict = verdict and (verdict[0], self._redactor.text(verdict[1]))
             learner.record(path, self._redactor.episode(episode), verdict)
             run_id = path.name
-        return {"mpr_run_id": run_id, "mpr_turn": None, "mpr_exchanges": turn.exchanges_of(state)}
+        return {"mpr_run_id": run_id, "mpr_turn": None, "mpr_exchanges": turn.settled(state)}
 
     def _learner(self, namespace: str) -> Learner:
         return Learner(self._chat, self._tenants.memory(namespace), self._conversations)

@@ -84,6 +84,14 @@ def exchanges_of(state: State) -> list[Exchange]:
     return kept + [each for each in _in_messages(state["messages"]) if each["id"] not in known]
 
 
+def settled(state: State) -> list[Exchange]:
+    """The thread's calls for later turns, which need no more than what was done."""
+    return [
+        {**each, "thought": "", "result": {**each["result"], "text": ""}}
+        for each in exchanges_of(state)
+    ]
+
+
 def own_exchanges(state: State, turn: Turn) -> list[Exchange]:
     return exchanges_of(state)[turn["before"] :]
 
