@@ -200,7 +200,7 @@ def test_own_arms_and_text_that_stays_text(tmp_path, no_plots):
     with (out / "results.csv").open(newline="") as file:
         rows = list(csv.DictReader(file))
     assert {row["rules"] for row in rows} == {"'=1+1|<b>.yaml (1 model-written)"}
-    assert rows[0]["n"] == "9"
+    assert (rows[0]["method"], rows[0]["n"]) == ("soft", "9")
     assert r"=1+1\|\<b\>.yaml" in (out / "results.md").read_text()
 
 

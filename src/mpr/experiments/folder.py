@@ -19,6 +19,8 @@ class Label(BaseModel):
 
     phase: Phase
     method: str
+    place: int = 0
+    """Orders the tables: built-in methods, then arms as the protocol lists them."""
     seed: int
     rules: str
     """Where its rules came from, in words."""

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from mpr.experiments import folder
-from mpr.experiments.methods import RETRY_TEMPERATURE
+from mpr.experiments.methods import METHODS, RETRY_TEMPERATURE
 from mpr.experiments.placebo import placebo_rules, rule_tokens
 from mpr.experiments.plan import Part, Plan
 from mpr.experiments.sources import blank_memory, describe_rules, given_memories
@@ -137,6 +137,7 @@ class _Player:
         return folder.Label(
             phase=part.phase,
             method=part.name,
+            place=[*METHODS, *self.plan.protocol.arms].index(part.name),
             seed=part.settings.seed,
             rules=source,
             training=method.training,

@@ -10,7 +10,6 @@ from pydantic import BaseModel
 
 from mpr.errors import InputError
 from mpr.experiments.folder import Label, labelled_runs, manifest
-from mpr.experiments.methods import METHODS
 from mpr.experiments.scores import Entry, Outcomes, Played, Score, clustered, score
 from mpr.experiments.sources import SOURCES, describe_rules
 from mpr.experiments.stats import Interval, holm, interval, paired_p
@@ -71,7 +70,7 @@ def experiment_results(out: Path, notes: Sequence[str] = ()) -> Results:
     trainings = {(each.seed, each.method): run for each, run in found if each.phase == "training"}
     groups: dict[tuple[str, str], list[tuple[Label, Played]]] = defaultdict(list)
     unfinished = []
-    for label, run in sorted(found, key=lambda each: _rank(each[0].method)):
+    for label, run in sorted(found, key=lambda each: each[0].place):
         played = Played(run, label.seed, trainings.get((label.seed, label.training or "")))
         if played.finished:
             groups[label.phase, label.method].append((label, played))
@@ -208,7 +207,3 @@ def _equal_budget(entries: dict[str, Entry], scores: list[Score], unit: Unit) ->
     for row, corrected in zip(found, holm([row.pair.p for row in found]), strict=True):
         row.pair.p_holm = corrected
     return found
-
-
-def _rank(method: str) -> tuple[int, str]:
-    return (list(METHODS).index(method) if method in METHODS else len(METHODS), method)
