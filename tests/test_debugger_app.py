@@ -74,17 +74,18 @@ def test_an_episode_is_walked_from_failure_to_rule_and_back(run):
 
 
 def test_a_fork_from_the_app_opens_beside_its_original(tmp_path):
-    flags = ["--model", "lexical", "--env", "practice", "--tasks", 1, "--max-steps", 4]
+    flags = ["--model", "lexical", "--env", "vault:Vault", "--tasks", 1, "--seed", 1]
     cli("eval", *flags, "--no-memory", "--out", tmp_path / "run")
 
     async def script(user):
-        assert "Fork at step 2" in await user.press("right", "f")
-        assert "not on offer" in await user.press("x", "enter")
-        both = await user.press("backspace", *"look", "enter")
-        assert "first differ at step 2" in both and "chosen by you" in both
+        assert "Fork at step 1" in await user.press("f")
+        assert "run the environment vault:Vault" in await user.press("x", "enter")
+        assert "not on offer" in await user.press("enter")
+        both = await user.press("backspace", *"jump", "enter")
+        assert "first differ at step 1" in both and "chosen by you" in both
 
     async def reopened(user):
-        assert "first differ at step 2" in await user.press()
+        assert "first differ at step 1" in await user.press()
 
     drive(tmp_path / "run", script, episode="001-1")
     drive(tmp_path / "run-fork-1", reopened)

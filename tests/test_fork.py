@@ -139,7 +139,7 @@ def test_a_fork_needs_the_same_replay_safe_environment_and_a_new_folder(lost):
 
 
 def test_the_command_rebuilds_the_environment_and_the_actor(practice, tmp_path):
-    same = cli("fork", practice, "001-1", "--step", 3, "--out", tmp_path / "same")
+    same = cli("fork", practice, "001-1", "--step", 5, "--out", tmp_path / "same")
     assert "repeats the original" in same.stdout
     rule = ["--add", "Only look.", "--effect", "prefer", "--on", "look"]
     result = cli("fork", practice, "001-1", "--step", 3, *rule, "--out", tmp_path / "new", "--json")
@@ -149,8 +149,8 @@ def test_the_command_rebuilds_the_environment_and_the_actor(practice, tmp_path):
         cli("fork", recorded(tmp_path / "recorded"), "one")
 
 
-def named_by_folder(practice, folder, **source):
-    header = json.loads((shutil.copytree(practice, folder) / "run.json").read_text())
+def named_by_folder(run, folder, **source):
+    header = json.loads((shutil.copytree(run, folder) / "run.json").read_text())
     header["source"] |= source
     (folder / "run.json").write_text(json.dumps(header))
     return folder
@@ -165,14 +165,12 @@ def test_code_named_only_by_the_folder_is_not_imported(practice, tmp_path, monke
     assert origin_of(Run(run), {"env": "planted:make"}).unvouched == []
 
 
-def test_a_model_named_only_by_the_folder_needs_consent_and_picks_no_key(
-    practice, tmp_path, monkeypatch
-):
+def test_a_model_named_only_by_the_folder_needs_consent_and_picks_no_key(lost, monkeypatch):
     monkeypatch.setenv("PRIVATE_TOKEN", "private")
     actor = {"model": "scripted", "api_key_env": "PRIVATE_TOKEN", "temperature": 0.3}
-    run = named_by_folder(practice, tmp_path / "run", models={"actor": actor})
-    with ScriptedServer(lambda body: "Action: look") as server:
-        command = ["fork", run, "001-1", "--step", 6, "--base-url", server.url]
+    run = named_by_folder(lost[0].path, lost[0].path.with_name("sent"), models={"actor": actor})
+    with ScriptedServer(lambda body: "Action: leave") as server:
+        command = ["fork", run, "001-1", "--env", "vault:Vault", "--base-url", server.url]
         with pytest.raises(InputError, match="call the model scripted"):
             cli(*command)
         assert server.requests == []
@@ -217,7 +215,7 @@ def test_live_pauses_only_where_a_rule_fires_and_a_constraint_holds(tmp_path):
 
 
 def test_the_live_command_records_a_run(tmp_path):
-    flags = ["--model", "lexical", "--env", "practice", "--no-memory", "--max-steps", 4]
-    result = cli("live", *flags, "--out", tmp_path / "live", typed="\nlook\nc\n")
+    flags = ["--model", "lexical", "--env", "vault:Vault", "--no-memory", "--max-steps", 4]
+    result = cli("live", *flags, "--out", tmp_path / "live", typed="wait\njump\nc\n")
     assert result.exit_code == 0 and result.stdout.count("== Step") == 3
-    assert actions(next(Run(tmp_path / "live").episodes()))[1] == "look"
+    assert actions(next(Run(tmp_path / "live").episodes()))[:2] == ["wait", "jump"]

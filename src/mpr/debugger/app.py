@@ -1,7 +1,7 @@
 """`mpr debug`: the terminal app."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 from textual.app import App
 
@@ -15,7 +15,7 @@ class Debugger(App[None]):
     TITLE = "mpr debug"
     CSS_PATH = "assets/app.tcss"
     ENABLE_COMMAND_PALETTE = False
-    HORIZONTAL_BREAKPOINTS: ClassVar = [(0, "-narrow"), (110, "-wide")]
+    HORIZONTAL_BREAKPOINTS = [(0, "-narrow"), (110, "-wide")]  # noqa: RUF012
 
     def __init__(
         self, view: RunView, episode: EpisodeView | None = None, flags: Mapping[str, Any] = {}

@@ -50,7 +50,9 @@ class ForkScreen(ModalScreen[Path | None]):
             )
             yield _field("Take action", "action", hint, offered)
             if rules := list(self._rules()):
-                yield Horizontal(Label("Switch off"), SelectionList(*rules, compact=True))
+                yield Horizontal(
+                    Label("Switch off"), SelectionList(*rules, compact=True), id="rules"
+                )
             yield _field("Add a rule", "text", "its text")
             yield _field(
                 "effect", "effect", "advise, forbid or prefer", ["advise", "forbid", "prefer"]

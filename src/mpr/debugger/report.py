@@ -62,7 +62,8 @@ def report_html(view: RunView) -> str:
 
 def _data(view: RunView) -> Json:
     lines, summary, curve = _Lines(), view.summary, view.curve()
-    episodes, uses = [], dict[str, list[Use]]()
+    episodes: list[Json] = []
+    uses: dict[str, list[Use]] = {}
     for row in view.rows():
         try:
             episode = view.episode(row["id"])

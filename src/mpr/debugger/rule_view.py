@@ -18,7 +18,7 @@ STATUS_TONES: dict[str, Tone] = {
 }
 SOURCES = {
     "model": "written by a model",
-    "mined": "mined from episodes",
+    "mined": "mined",
     "user": "stated by a user",
 }
 

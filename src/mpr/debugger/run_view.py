@@ -110,7 +110,8 @@ class RunView:
     def headline(self) -> str:
         summary = self.summary
         solved = f"{summary.won} of {count(summary.tasks, 'task')} solved"
-        parts = [self.run.header["command"], summary.label, summary.actor, solved]
+        played = " on ".join(filter(None, [summary.actor, summary.label]))
+        parts = [played or self.run.header["command"], solved]
         return one_line(" · ".join(filter(None, parts)))
 
     def curve(self) -> Curve:

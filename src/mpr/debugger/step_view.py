@@ -95,26 +95,28 @@ class StepView:
             yield line("", "The task is won.", "good")
 
     def _guard(self) -> Iterator[Line]:
-        told = set()
+        told: set[str] = set()
         for each in self.tries:
             if rejection := each["rejection"]:
                 layer = rejection["layer"]
                 yield line("rejected", each["action"] or "(no action)", "bad")
                 yield line("layer", f"{layer}: {LAYERS.get(layer, rejection['reason'])}")
                 if rejection["rule"] in self.rules:
-                    told.add(rejection["rule"])
+                    told.add(str(rejection["rule"]))
                     yield from self._stated("rule", str(rejection["rule"]), "")
                 elif rejection["rule"]:
                     yield line("rule", f"{rejection['rule']}  {rejection['reason']}")
                 yield from _facts(rejection["facts"])
         step, offered = self.step, self.situation.offered
+        if step:
+            yield from self._acting(step, told)
         if step and step["allowed"] is not None:
             left = f"{len(step['allowed'])} of {len(offered or ())}"
-            yield line("allowed", f"{left}: {listing(step['allowed'])}")
+            yield line("allowed", f"{left}: {listing(step['allowed'])}", "dim")
         elif offered is not None:
             yield line("offered", f"{len(offered)}: {listing(offered)}", "dim")
-        if step is None:
-            return
+
+    def _acting(self, step: Step, told: set[str]) -> Iterator[Line]:
         for id_ in (id_ for id_ in step["fired"] if id_ not in told):
             yield from self.explained("fired", id_, "warn")
         for id_ in step["yielded"]:
@@ -136,14 +138,16 @@ class StepView:
 
     def _witness(self, id_: str) -> tuple[str, Json] | None:
         """Narrowing records no facts, but they follow from the recorded observations."""
-        if (shown := self.rules.get(id_)) is None:
+        shown = self.rules.get(id_)
+        if shown is None or shown["when"] is None:
             return None
-        rule, situation = Rule.model_construct(**shown), self.situation  # type: ignore[misc]
+        rule = Rule.model_construct(text="", action=shown["action"], when=shown["when"])
+        situation = self.situation
         taken = [self.step["action"]] if self.step else []
         try:
             matches = [action for action in taken if applies(rule, situation, action)]
             for action in matches or matching(rule, situation):
-                return action, condition(rule.when).values(situation, action) if rule.when else {}
+                return action, condition(shown["when"]).values(situation, action)
         except InputError:
             pass  # Another release may have accepted a condition that this one does not.
         return None

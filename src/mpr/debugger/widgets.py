@@ -112,6 +112,7 @@ class Picker(ScrollView, can_focus=True):
 class Pane(VerticalScroll, can_focus=False):
     """Sections, with each line's text wrapped beside its label."""
 
+    BORDER_TITLE = "j k scroll"
     sections: Sequence[Section] = ()
 
     def compose(self) -> ComposeResult:

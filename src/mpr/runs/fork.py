@@ -1,5 +1,6 @@
 """Playing on from a recorded step with something changed. It is one job for the agent graph."""
 
+import os
 from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
@@ -73,7 +74,8 @@ class Fork:
         # `learn` stays, since it decides what a retry enforces. Nobody commits a fork's job.
         settings = Settings().but(**original["settings"]).but(reflect=False)
         rules = self.run.rules(before=self.episode)
-        off = [_find(start, [*rules.values(), *(settings.only or ())]) for start in self.without]
+        in_play = [*(rule for rule in rules.values() if rule.active), *(settings.only or ())]
+        off = [_find(start, in_play) for start in self.without]
         if name_of(actor) in CHOOSERS or not settings.guidance:
             embeddings = DeterministicFakeEmbedding(size=2)  # Nothing is recalled: load no model.
         memory = RuleMemory(None, embeddings=embeddings)
@@ -113,10 +115,13 @@ class Fork:
         home = self.run.path.resolve()
         if out is None:
             names = (home.with_name(f"{home.name}-fork-{number}") for number in count(1))
-            return next(path for path in names if not path.exists())
+            out = next(path for path in names if not path.exists())
         taken = out.exists() and (not out.is_dir() or any(out.iterdir()))
         if taken or out.resolve().is_relative_to(home):
             raise InputError(f"A fork cannot go in {out}. Name a new folder outside the run.")
+        # Said now, and not after the model has been paid.
+        if not os.access(next(filter(Path.exists, out.resolve().parents)), os.W_OK):
+            raise InputError(f"Cannot write to {out}. Name another folder with --out.")
         return out
 
     def _change_rules(
@@ -195,7 +200,7 @@ def last_step(episode: Episode) -> int:
 
 
 def _find(start: str, rules: Sequence[StoredRule]) -> StoredRule:
-    found = {rule.id: rule for rule in reversed(rules) if rule.active and rule.id.startswith(start)}
+    found = {rule.id: rule for rule in reversed(rules) if rule.id.startswith(start)}
     if not start or len(found) != 1:
         raise InputError(
             f"No single rule named `{one_line(start, 40)}` was active in that episode. "

@@ -16,7 +16,8 @@ function make(tag, className, ...children) {
 }
 
 const address = (...parts) => "#" + parts.map(encodeURIComponent).join("/");
-const percent = (share) => Math.round(100 * share) + "%";
+// Halves round as they do in the terminal.
+const percent = new Intl.NumberFormat("en", { style: "percent", roundingMode: "halfEven" }).format;
 const ending = ({ outcome, stop }) => (stop === outcome ? stop : `${outcome}: ${stop}`);
 const fill = (id, children) => byId(id).replaceChildren(make("div", "", ...children));
 
