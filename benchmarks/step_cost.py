@@ -71,8 +71,9 @@ class Cost(NamedTuple):
     log_bytes: float
 
 
-def play(world: AlfWorld, tasks: list[Task], memory: Path, steps: int, out: Path) -> Cost:
-    rig, settings = Rig(world), Settings(learn="off", max_steps=steps, stop_when_stuck=False)
+def play(world: AlfWorld, tasks: list[Task], memory: Path, out: Path, **changes: object) -> Cost:
+    rig = Rig(world)
+    settings = Settings(learn="off", max_steps=STEPS, stop_when_stuck=False).but(**changes)
     kit = Kit(rig, rig, memory=RuleMemory(memory, frozen=True), settings=settings)
     kit.snapshot().relevant(["Load the embedder, and build the index."], 1)
     condition.cache_clear()
@@ -95,10 +96,13 @@ def measure(options: Namespace, scratch: Path) -> list[Figure]:
     tasks = select_tasks(world.tasks(), scaled(GAMES, options), seed=0)
     few, many = scaled(RULES, options), scaled(10 * RULES, options)
     RuleMemory(memory).write(filler_rules(few))
-    small = play(world, tasks, memory, STEPS, scratch / "small")
-    short, long = (play(world, tasks[:1], memory, n, scratch / str(n)) for n in (50, 200))
+    small = play(world, tasks, memory, scratch / "small")
+    short, long = (
+        play(world, tasks[:1], memory, scratch / str(n), max_steps=n, enforce="none")
+        for n in (50, 200)
+    )
     RuleMemory(memory).write(filler_rules(many))
-    large = play(world, tasks, memory, STEPS, scratch / "large")
+    large = play(world, tasks, memory, scratch / "large")
     world.close()
     stock = stock_step_ms(world, scratch / "small", scaled(STOCK_GAMES, options))
 

@@ -9,7 +9,7 @@ from mpr.errors import InputError
 from mpr.memory.backtest import matches_at
 from mpr.memory.conditions import check_rule
 from mpr.memory.facts import Trail, Vocabulary
-from mpr.memory.gate import opposed
+from mpr.memory.gate import cancels, opposed
 from mpr.memory.snapshot import Snapshot
 from mpr.records import Episode
 from mpr.rule import StoredRule
@@ -41,15 +41,6 @@ def audit(
     findings += [*_as_written(sound), *_as_played(sound, trails), *_contradictions(snapshot)]
     unique = {(finding.rule_ids, finding.kind): finding for finding in reversed(findings)}
     return list(reversed(unique.values()))
-
-
-def cancels(forbid: StoredRule, prefer: StoredRule) -> bool:
-    """Whether, by their words alone, one rule forbids all that the other prefers."""
-    return (
-        (forbid.effect, prefer.effect) == ("forbid", "prefer")
-        and forbid.action in (None, prefer.action)
-        and forbid.when in (None, prefer.when)
-    )
 
 
 def _as_written(rules: Sequence[StoredRule]) -> Iterator[Finding]:

@@ -11,7 +11,7 @@ from mpr.records import Edit, Json
 from mpr.rule import Rule
 from mpr.text import one_line
 
-MAX_EDITS = 10
+MAX_EDITS = 20
 
 
 def read_edits(

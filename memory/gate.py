@@ -116,7 +116,9 @@ class Gate:
                 "candidate",
                 "It applies nowhere in its episode, so it waits for one where it does.",
             )
-        return "advisory", f"Well-formed, new, and blocks none of {len(self.wins)} known wins."
+        reason = f"Well-formed, new, and blocks none of {len(self.wins)} known wins."
+        rivals = [r.id for r in self.ledger.executable if cancels(r, rule) or cancels(rule, r)]
+        return "advisory", reason + (f" It conflicts with {', '.join(rivals)}." if rivals else "")
 
     def _twin(self, rule: Rule, same_as: StoredRule | None) -> StoredRule | None:
         if rule.executable:
@@ -153,6 +155,15 @@ class Gate:
             self.ledger.note(old.id, old.text, "rejected", f"It was retired: {old.reason}")
             return None
         return self.ledger.revise(old, "admitted", "Proposed again after it was retired.", **fields)
+
+
+def cancels(forbid: Rule, prefer: Rule) -> bool:
+    """Whether, by their words alone, one rule forbids all that the other prefers."""
+    return (
+        (forbid.effect, prefer.effect) == ("forbid", "prefer")
+        and forbid.action in (None, prefer.action)
+        and forbid.when in (None, prefer.when)
+    )
 
 
 def opposed(a: str, b: str) -> bool:

@@ -4,6 +4,7 @@ import json
 import re
 
 from fake_embeddings import WordEmbeddings
+from middleware_shop import LIMIT, Shop, refund
 from scripted import ScriptedModel
 from typer.testing import CliRunner
 from vault import Vault, Visit
@@ -105,7 +106,7 @@ def files_in(folder):
 
 
 def recorded(out):
-    """As another recorder writes a run: free-form actions, no task list, an episode of no steps."""
+    """The least that a recorder may write: no task list, free-form actions, an empty episode."""
     step = {"recall": None, "tries": [], "by": "actor", "choices": None, "allowed": None}
     step |= {"fired": [], "yielded": [], "shadow": [], "action": 'search {"q": "x"}'}
     step |= {"result": {"text": "Failed.", "no_effect": True}}
@@ -117,3 +118,9 @@ def recorded(out):
         journal.add_episode(episode | {"id": "one", "steps": [step]})
         journal.add_episode(episode | {"id": "two", "steps": []})
     return out
+
+
+def conversation(folder):
+    """A turn as the middleware records it: a refused call, one that ran, and no verdict yet."""
+    shop = Shop(folder, LIMIT)
+    return shop.rules.conversation(shop.run(refund(900), refund(100))["mpr_run_id"])

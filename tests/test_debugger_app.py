@@ -2,7 +2,7 @@ import asyncio
 import shutil
 
 import pytest
-from debugged import LEARNED, HostileVault, cli, recorded, trained
+from debugged import LEARNED, HostileVault, cli, conversation, recorded, trained
 
 from mpr.debugger.app import Debugger
 from mpr.debugger.run_view import RunView
@@ -128,6 +128,16 @@ def test_a_recorded_run_opens_in_every_view(tmp_path):
         assert "does not say how to rebuild" in await user.press("escape", "f", "enter")
 
     drive(recorded(tmp_path / "run"), script)
+
+
+def test_a_turn_of_the_middleware_opens_before_it_is_judged(tmp_path):
+    async def script(user):
+        assert "Refund my order. ? unjudged" in await user.press()
+        assert "because action.args.amount = 900" in await user.press("enter")
+        reply = await user.press("l")
+        assert "Done." in reply and "no effect" not in reply
+
+    drive(conversation(tmp_path), script)
 
 
 def test_without_a_terminal_the_command_points_to_show(run):

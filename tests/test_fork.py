@@ -21,11 +21,13 @@ from mpr import Rule
 from mpr.debugger.live import converse
 from mpr.debugger.run_view import RunView
 from mpr.errors import InputError
+from mpr.graphs.agent import agent_graph
 from mpr.records import calls_of, prompts_of
 from mpr.runs.folder import Run
 from mpr.runs.fork import Fork
 from mpr.runs.live import Answer, play_live
 from mpr.runs.origin import origin_of
+from mpr.runs.recording import Recording, agent_header
 from mpr.runs.request import Request
 from mpr.runs.runner import Resources
 from mpr.runs.setup import Setup
@@ -122,6 +124,15 @@ def test_a_bad_fork_is_refused_and_leaves_nothing(lost, changes, message):
     with pytest.raises(InputError, match=message):
         play(Fork(run, episode, **changes))
     assert list(run.path.parent.iterdir()) == [run.path]
+
+
+def test_an_episode_recorded_by_the_agent_graph_is_shown_and_forked(tmp_path):
+    setup = Setup(Vault(1), {"actor": ScriptedModel(reply=searcher)}, None, Settings(learn="off"))
+    kit = setup.open()
+    kit.record = Recording(tmp_path / "run", agent_header(setup, kit))
+    played = agent_graph(lambda _: kit).invoke({"task": "opal-0"})["episode"]
+    assert "The task is won." in cli("show", tmp_path / "run", "opal-0").stdout
+    assert actions(play(Fork(Run(tmp_path / "run"), played["id"], 2))) == actions(played)
 
 
 def test_a_fork_needs_the_same_replay_safe_environment_and_a_new_folder(lost):

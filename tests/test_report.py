@@ -1,7 +1,7 @@
 import shutil
 
 import pytest
-from debugged import LEARNED, SHOWN, HostileVault, cli, recorded, trained
+from debugged import LEARNED, SHOWN, HostileVault, cli, conversation, recorded, trained
 from playwright.sync_api import expect, sync_playwright
 
 from mpr.errors import InputError
@@ -85,6 +85,13 @@ def test_a_recorded_run_with_a_lost_file_still_has_a_report(open_report, tmp_pat
     expect(page.locator("#page")).to_contain_text("Cannot read")
     page.keyboard.press("L")
     expect(page.locator("#page")).to_contain_text("Find x.")
+
+
+def test_a_turn_of_the_middleware_has_a_report(open_report, tmp_path):
+    page = open_report(conversation(tmp_path))
+    page.click("nav >> text=Episodes")
+    expect(page.locator("#page")).to_contain_text("action.args.amount = 900")
+    expect(page.locator("#tasks a")).to_have_text("1 ?")
 
 
 def test_a_report_overwrites_only_html(tmp_path):

@@ -9,9 +9,10 @@ from typing import Any, Literal, NamedTuple, get_args
 
 import httpx
 
+from mpr.cache import cache_dir
 from mpr.config import Config, ModelConfig, load_config, settings_file
 from mpr.errors import InputError, MprError
-from mpr.models.spec import cache_dir, key_variable, provider_of, public_url
+from mpr.models.spec import key_variable, provider_of, public_url
 from mpr.records import Role
 from mpr.text import one_line
 

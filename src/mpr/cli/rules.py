@@ -80,7 +80,9 @@ def show(id: Id, memory: Memory = None, namespace: Namespace = None, as_json: Js
             say(f"     episodes: {one_line(', '.join(each.episodes))}")
     rows = []
     for actor in sorted({each.actor for each in evidence}):
-        own = [(1, bool(e.won), e.recalled, e.fired, e.shadow) for e in evidence if e.actor == actor]
+        own = [
+            (1, bool(e.won), e.recalled, e.fired, e.shadow) for e in evidence if e.actor == actor
+        ]
         rows.append((actor, *map(sum, zip(*own, strict=True))))
     if rows:
         print_table("Evidence", ("actor", "episodes", "won", "recalled", "fired", "shadow"), rows)
@@ -198,11 +200,19 @@ def purge(
     memory: Memory = None,
     namespace: Namespace = None,
 ) -> None:
-    """Delete a namespace's rules, history and evidence for good."""
+    """Delete a namespace's rules, history, evidence and recorded conversations for good."""
+    from mpr.middleware.conversations import Conversations, beside
+
     store = _open(memory, namespace)
     what = f"{_rules(len(store.rules()))} of the namespace {store.namespace!r} in {store.location}"
+    folder = beside(store.location)
+    recorded = Conversations(folder) if folder else None
+    if recorded and recorded.has(store.namespace):
+        what += f", and its conversations in {folder}"
     if not yes:
         raise InputError(f"This would delete {what} for good. Repeat with --yes to do it.")
+    if recorded:
+        recorded.purge(store.namespace)
     store.purge()
     say(f"Deleted {what}.")
 

@@ -1,6 +1,7 @@
 """`mpr debug`: the terminal app."""
 
 from collections.abc import Mapping
+from importlib import import_module
 from typing import Any
 
 from textual.app import App
@@ -27,6 +28,7 @@ class Debugger(App[None]):
     async def on_mount(self) -> None:
         first = RunScreen(self.view)
         await self.push_screen(first)
+        self.set_timer(0.5, self._warm_up)
         rows = self.view.run.rows
         if self.episode:
             first.open(self.episode.id)
@@ -34,3 +36,7 @@ class Debugger(App[None]):
             self.push_screen(
                 CompareScreen(original, (self.view, self.view.episode(next(iter(rows)))))
             )
+
+    def _warm_up(self) -> None:
+        """Once the run is on the screen, so that the first step with a condition does not lag."""
+        self.run_worker(lambda: import_module("mpr.memory.conditions"), thread=True)

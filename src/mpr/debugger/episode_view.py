@@ -17,7 +17,7 @@ from mpr.debugger.lines import (
     section,
     spent,
 )
-from mpr.debugger.step_view import StepView, exchange
+from mpr.debugger.step_view import StepView, exchange, had_no_effect
 from mpr.errors import InputError
 from mpr.memory.facts import Situation, goal_of
 from mpr.records import Call, Decision, Edit, Message, Try, calls_of, prompts_of
@@ -106,9 +106,7 @@ class EpisodeView:
         for page in range(1, self.end):
             layers = [each["rejection"]["layer"] for each in self._tries(page) if each["rejection"]]
             found += [(page, "unreadable" if layer == "reply" else "rejected") for layer in layers]
-        found += [
-            (n, "no_effect") for n, s in enumerate(self.steps, 1) if s["result"].get("no_effect")
-        ]
+        found += [(n, "no_effect") for n, s in enumerate(self.steps, 1) if had_no_effect(s)]
         troubles: dict[int, list[str]] = {}
         for page, kind in sorted(set(found)):
             if kind in TROUBLES:

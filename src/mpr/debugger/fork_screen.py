@@ -61,12 +61,17 @@ class ForkScreen(ModalScreen[Path | None]):
             yield _field("when", "when", "a CEL condition; always")
             yield _field("Model", "model", one_line(episode.episode["actor"]))
             yield Static(
-                Text("Tab moves on, Space ticks a rule, Enter plays, Esc cancels."), id="status"
+                Text("Tab moves on, Space ticks a rule, Enter in a field plays, Esc cancels."),
+                id="status",
             )
             yield Button("Play on", variant="primary", compact=True)
 
     def on_input_submitted(self) -> None:
         self.on_button_pressed()
+
+    def on_selection_list_selected_changed(self, event: SelectionList.SelectedChanged[str]) -> None:
+        # A tick shows only as a colour, which not every terminal has.
+        self._say(f"Switched off: {', '.join(event.selection_list.selected) or 'no rule'}.")
 
     def on_button_pressed(self) -> None:
         if self.playing:

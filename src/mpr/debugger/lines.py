@@ -7,8 +7,8 @@ from mpr.records import Usage
 from mpr.text import one_line, printable
 
 Tone = Literal["", "dim", "good", "bad", "warn", "strong", "code"]
-OUTCOME_TONES: dict[str, Tone] = {"won": "good", "lost": "bad", "error": "warn"}
-MARKS = {"won": "✓", "lost": "✗", "error": "!"}
+OUTCOME_TONES: dict[str, Tone] = {"won": "good", "lost": "bad", "error": "warn", "unjudged": "dim"}
+MARKS = {"won": "✓", "lost": "✗", "error": "!", "unjudged": "?"}
 _BARS = "▁▂▃▄▅▆▇█"
 
 
@@ -42,7 +42,8 @@ def count(number: int, noun: str) -> str:
 
 
 def ending(outcome: str, stop: str) -> str:
-    return one_line(outcome if stop in (outcome, "") else f"{outcome}: {stop}")
+    plain = stop in (outcome, "") or outcome == "unjudged"
+    return one_line(outcome if plain else f"{outcome}: {stop}")
 
 
 def logic(effect: str, action: str | None, when: str | None) -> str:

@@ -9,7 +9,7 @@ from string import Template
 from uuid import uuid4
 
 from mpr.debugger.episode_view import EpisodeView
-from mpr.debugger.lines import Line, Section, line, section
+from mpr.debugger.lines import Line, Section, ending, line, section
 from mpr.debugger.rule_view import Use, uses_in
 from mpr.debugger.run_view import FILTERS, RunView
 from mpr.errors import InputError, StorageError
@@ -102,7 +102,8 @@ def _data(view: RunView) -> Json:
 
 
 def _row(row: Row) -> Json:
-    words = {name: one_line(str(row[name])) for name in ("task", "goal", "stop", "outcome")}
+    words = {name: one_line(str(row[name])) for name in ("task", "goal", "outcome")}
+    words["ending"] = ending(row["outcome"], row["stop"])
     filters = [name for name, passes in FILTERS.items() if passes(row)]
     return {"id": row["id"], "attempt": row["attempt"], "filters": filters, **words}
 

@@ -16,6 +16,7 @@ from mpr.runs.folder import Row, Run
 from mpr.runs.summary import Summary, summarize
 from mpr.text import one_line
 
+JUDGED = ("won", "lost")
 FILTERS: dict[str, Callable[[Row], bool]] = {
     "all": lambda row: row["kind"] == "attempt",
     "lost": lambda row: row["kind"] == "attempt" and row["outcome"] == "lost",
@@ -115,7 +116,7 @@ class RunView:
         return one_line(" · ".join(filter(None, parts)))
 
     def curve(self) -> Curve:
-        rows = [r for r in self.run.rows.values() if FILTERS["all"](r) and r["outcome"] != "error"]
+        rows = [r for r in self.run.rows.values() if FILTERS["all"](r) and r["outcome"] in JUDGED]
         last = max((row["attempt"] for row in rows), default=0)
         if last <= 1:
             wins = accumulate(int(row["outcome"] == "won") for row in rows)

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from mpr.debugger.lines import Line, Section, Tone, count, filled, line, logic, section, spent
 from mpr.errors import InputError
-from mpr.memory.conditions import applies, condition, matching
 from mpr.memory.facts import Situation
 from mpr.records import Call, Json, Message, Recall, Shown, Step, Try, add_usage
 from mpr.rule import Rule
@@ -89,7 +88,7 @@ class StepView:
             return
         result = self.step["result"]
         yield line("observation", result["text"].strip())
-        if result.get("no_effect"):
+        if had_no_effect(self.step):
             yield line("", "The action had no effect.", "warn")
         if result.get("won"):
             yield line("", "The task is won.", "good")
@@ -141,6 +140,9 @@ class StepView:
         shown = self.rules.get(id_)
         if shown is None or shown["when"] is None:
             return None
+        # CEL takes a third of the time to open a run, if it is imported up front.
+        from mpr.memory.conditions import applies, condition, matching
+
         rule = Rule.model_construct(text="", action=shown["action"], when=shown["when"])
         situation = self.situation
         taken = [self.step["action"]] if self.step else []
@@ -151,6 +153,11 @@ class StepView:
         except InputError:
             pass  # Another release may have accepted a condition that this one does not.
         return None
+
+
+def had_no_effect(step: Step) -> bool:
+    """The middleware marks a turn's closing reply so, but that is no trouble."""
+    return step["result"].get("no_effect", False) and step["action"] != "(reply)"
 
 
 def exchange(call: Call, prompt: Sequence[Message]) -> Section:

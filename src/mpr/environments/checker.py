@@ -118,6 +118,8 @@ class _Walk:
 
 def _check_replay(first: _Walk, twins: list[_Walk]) -> None:
     """Two sessions take turns, which also shows up any state that they share."""
+    if twins[0].session is twins[1].session:
+        raise InputError("open() returned the same session twice. Make a new one at each call.")
     for number, expected in enumerate(first.seen):
         for twin in twins:
             if number:

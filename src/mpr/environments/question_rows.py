@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,6 +35,8 @@ def read_questions(path: Path) -> list[Question]:
     if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers"):
         raise InputError(f"{path} is a spreadsheet. Save it as CSV (UTF-8).")
     text = read_user_file(path, MAX_BYTES, "question file").lstrip("\ufeff")
+    # The fence around a file that was pasted from a chat.
+    text = re.sub(r"\A```\w*$|^```\n?\Z", "", text, flags=re.MULTILINE)
     is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json") or text.lstrip()[:1] == "{"
     questions: dict[str, tuple[int, Question]] = {}
     for line, values in (_json_rows if is_json else _csv_rows)(text, path):
@@ -69,18 +72,22 @@ def _question(values: dict[str, Any], where: str) -> Question:
         raise InputError(f"{where}: the question is over {MAX_CHARS:,} characters. Shorten it.")
     # An id made from the question stays the same when rows are added or sorted.
     id_ = _text(values.get("id")) or f"q-{digest(text)[:12]}"
-    group, split = (_text(values.get(name)).lower() for name in ("group", "split"))
+    group, split = (_keyword(_text(values.get(name))) for name in ("group", "split"))
     return Question(id_, text, answers, group, split)
 
 
 def _text(value: Any) -> str:
     if isinstance(value, bool):
         return json.dumps(value)
-    return "" if value is None else str(value).strip()
+    return "" if value is None else str(value).replace("\xa0", " ").strip()
+
+
+def _keyword(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).lower().strip(" .")
 
 
 def _columns(names: Iterable[str], where: str) -> list[str]:
-    tidy = [name.strip().lower().removesuffix("s") for name in names]
+    tidy = [_keyword(name).removesuffix("s") for name in names]
     if twice := [name for name in COLUMNS if tidy.count(name) > 1]:
         raise InputError(f"{where}: `{twice[0]}` is there twice. Remove one.")
     return tidy

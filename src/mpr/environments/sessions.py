@@ -8,7 +8,9 @@ from typing import TypeVar, cast
 
 from mpr.environment import Environment, Observation, Session, Traits
 from mpr.errors import EnvironmentFault, InputError, MprError
+from mpr.models.faults import redact
 from mpr.records import Move, Seen, Step
+from mpr.text import one_line
 
 MAX_OPEN = 256
 T = TypeVar("T")
@@ -97,7 +99,9 @@ def _guarded(call: Callable[[], T]) -> T:
     except MprError:
         raise
     except Exception as error:
-        raise EnvironmentFault(f"The environment raised {type(error).__name__}: {error}") from error
+        # The message goes into the run's log, and a client library may have put a key in it.
+        said = one_line(redact(str(error), []), 500)
+        raise EnvironmentFault(f"The environment raised {type(error).__name__}: {said}") from None
 
 
 def _seen(call: Callable[[], Observation]) -> Seen:

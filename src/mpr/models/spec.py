@@ -1,12 +1,9 @@
 """How a model is named and set up. Light enough to import for `mpr --help`."""
 
-import os
 import re
-from pathlib import Path
 from typing import Annotated, Any
 from urllib.parse import urlsplit
 
-from platformdirs import user_cache_path
 from pydantic import (
     AfterValidator,
     BaseModel,
@@ -37,10 +34,6 @@ def provider_of(model: str) -> str:
 def public_url(url: str) -> str:
     """The URL without its user name and password."""
     return re.sub(r"(?<=//)[^/]*@", "", url, count=1)
-
-
-def cache_dir() -> Path:
-    return Path(os.environ.get("MPR_CACHE_DIR") or user_cache_path("mpr")).expanduser()
 
 
 def _check_name(name: str) -> str:

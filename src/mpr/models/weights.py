@@ -5,10 +5,10 @@ from pathlib import Path
 from filelock import FileLock
 from huggingface_hub import hf_hub_download, list_repo_files, snapshot_download
 
+from mpr.cache import cache_dir
 from mpr.errors import InputError, ModelError, MprError
 from mpr.models.convert import check_convertible, convert
 from mpr.models.faults import redact
-from mpr.models.spec import cache_dir
 from mpr.text import one_line
 
 _DESCRIPTION = ["config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]

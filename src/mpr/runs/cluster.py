@@ -1,10 +1,12 @@
 """Playing jobs on a Ray cluster. The driver alone writes to the run folder and the memory."""
 
+import logging
 import os
 import socket
+import sys
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, redirect_stdout, suppress
 from importlib.util import find_spec
 from itertools import islice
 from typing import Any
@@ -22,6 +24,9 @@ from mpr.runs.setup import Setup
 CORES_A_PROCESS = 4
 """One for the episodes' threads, and the rest for an environment's own processes."""
 KNOCK_SECONDS = 5
+# No CPU, so that a busy cluster cannot leave it waiting. With no resource at all, Ray would route
+# its start through a random node, which may just have died.
+_SMALL: dict[str, Any] = {"num_cpus": 0, "memory": 2**20}
 
 
 class RayPlayer:
@@ -36,7 +41,12 @@ class RayPlayer:
             )
         self._setup, self._kit, self._workers = setup, kit, resources.workers
         self._budget = resources.budget or Budget()
-        self._ray = _connect(address)
+        with ExitStack() as stack:
+            # Ray prints its warnings to stdout, where they would spoil --json.
+            stack.enter_context(redirect_stdout(sys.stderr))
+            self._ray = _connect(address)
+            stack.callback(self._ray.shutdown)  # Which ends this driver's actors.
+            self.close = stack.pop_all().close
         self._hosts: list[Any] | None = None
         self._version: str | None = None
 
@@ -71,10 +81,6 @@ class RayPlayer:
         if failure or not hosts:
             raise failure or _no_hosts()
 
-    def close(self) -> None:
-        """Ray ends a driver's actors when it leaves."""
-        self._ray.shutdown()
-
     def _ready_hosts(self) -> list[Any]:
         """The living hosts, each of which sees the memory as the driver does."""
         if self._hosts is None:
@@ -100,16 +106,16 @@ class RayPlayer:
         ray, budget, shared = self._ray, self._budget, None
         if budget.max_tokens is not None or budget.max_cost is not None:
             here = OnNode(ray.get_runtime_context().get_node_id(), soft=True)
-            tally = ray.remote(Budget).options(num_cpus=0, scheduling_strategy=here)
+            tally = ray.remote(Budget).options(scheduling_strategy=here, **_SMALL)
             shared = tally.remote(budget.max_tokens, budget.max_cost)
             spent = Usage(calls=0, input_tokens=budget.tokens, output_tokens=0, cost=budget.cost)
-            ray.get(shared.spend.remote(spent))
+            _SharedBudget(shared).spend(spent)
         places = []
         for node in ray.nodes():
             if node["Alive"] and (cores := int(node["Resources"].get("CPU", 0))):
                 count = 1 if acts_locally(self._kit) else max(1, cores // CORES_A_PROCESS)
                 places += [(number, node["NodeID"]) for number in range(count)]
-        host = ray.remote(num_cpus=0, max_concurrency=self._workers + 1)(_Host)
+        host = ray.remote(max_concurrency=self._workers + 1, **_SMALL)(_Host)
         hosts = self._hosts = [
             host.options(scheduling_strategy=OnNode(node, soft=False)).remote()
             for _, node in sorted(places)[: self._workers]
@@ -201,7 +207,7 @@ def _connect(address: str) -> Any:
     import ray
 
     try:
-        ray.init(address, logging_level="ERROR", log_to_driver=False)
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
     except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
         raise InputError(
             f"Cannot join the Ray cluster at {address}: {error} "

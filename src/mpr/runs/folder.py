@@ -14,6 +14,8 @@ from mpr.rule import StoredRule
 
 FORMAT = 1
 HEADER, EVENTS, EPISODES = "run.json", "events.jsonl", "episodes"
+STAGES = "stages"
+"""A subfolder for the runs that led up to this one, as in the demo."""
 _NEEDED = {"episode": {"id", "outcome"}, "commit": {"key"}, "began": {"id"}}
 
 

@@ -16,7 +16,17 @@ from mpr.errors import InputError, StorageError
 from mpr.memory.snapshot import Snapshot
 from mpr.records import Episode, Json
 from mpr.rule import digest
-from mpr.runs.folder import EPISODES, EVENTS, FORMAT, HEADER, Header, Run, episode_file, row_of
+from mpr.runs.folder import (
+    EPISODES,
+    EVENTS,
+    FORMAT,
+    HEADER,
+    STAGES,
+    Header,
+    Run,
+    episode_file,
+    row_of,
+)
 
 LOCK = ".lock"
 PACKAGES = ("meta-policy-reflexion", "langgraph", "langchain-openai", "chromadb", "alfworld")
@@ -148,7 +158,7 @@ class RunJournal:
             ) from None
 
     def _refuse_other_folder(self) -> None:
-        ours = {LOCK, EPISODES, HEADER + ".tmp"}
+        ours = {LOCK, EPISODES, STAGES, HEADER + ".tmp"}
         if not self.path.exists() or (self.path / HEADER).exists():
             return
         if not self.path.is_dir() or {each.name for each in self.path.iterdir()} - ours:

@@ -4,7 +4,7 @@ const byId = (id) => document.getElementById(id);
 const run = JSON.parse(byId("data").textContent);
 const episodes = new Map(run.episodes.map((each) => [each.id, each]));
 const rules = new Map(run.rules.map((each) => [each.id, each]));
-const MARKS = { won: "✓", lost: "✗", error: "!" };
+const MARKS = { won: "✓", lost: "✗", error: "!", unjudged: "?" };
 const MAX_USES = 200;
 const here = { episode: run.episodes[0], page: 1, prompt: false, listed: run.episodes };
 
@@ -18,7 +18,6 @@ function make(tag, className, ...children) {
 const address = (...parts) => "#" + parts.map(encodeURIComponent).join("/");
 // Halves round as they do in the terminal.
 const percent = new Intl.NumberFormat("en", { style: "percent", roundingMode: "halfEven" }).format;
-const ending = ({ outcome, stop }) => (stop === outcome ? stop : `${outcome}: ${stop}`);
 const fill = (id, children) => byId(id).replaceChildren(make("div", "", ...children));
 
 function link(href, className, ...children) {
@@ -96,7 +95,7 @@ function showOverview() {
 function listEpisodes() {
   const words = byId("search").value.toLowerCase().split(/\s+/);
   here.listed = run.episodes.filter((each) => {
-    const text = `${each.id} ${each.task} ${each.goal} ${each.stop}`.toLowerCase();
+    const text = `${each.id} ${each.task} ${each.goal} ${each.ending}`.toLowerCase();
     return each.filters.includes(byId("filter").value) && words.every((w) => text.includes(w));
   });
   const tasks = new Map();
@@ -104,7 +103,7 @@ function listEpisodes() {
     if (!tasks.has(each.task)) tasks.set(each.task, make("div", "task", make("p", "", each.goal)));
     const label = `${each.attempt} ${MARKS[each.outcome]}`;
     const chip = link(address("episodes", each.id), each.outcome, label);
-    chip.title = `${ending(each)} · ${each.task}`;
+    chip.title = `${each.ending} · ${each.task}`;
     tasks.get(each.task).append(chip);
   }
   fill("tasks", tasks.values());
@@ -134,7 +133,7 @@ function showEpisode(id, page) {
   const [title, , details, prompts] = pages[here.page - 1];
   const prompting = here.prompt && prompts.length > 0;
   byId("goal").textContent = episode.goal;
-  byId("about").textContent = [title, ending(episode), `attempt ${episode.attempt}`, episode.id].join(" · ");
+  byId("about").textContent = [title, episode.ending, `attempt ${episode.attempt}`, episode.id].join(" · ");
   fill("page", sections(prompting ? prompts : details));
   byId("page").scrollTop = prompting ? byId("page").scrollHeight : 0;
   byId("previous").disabled = here.page === 1;

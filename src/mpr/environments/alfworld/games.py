@@ -5,8 +5,8 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from mpr.cache import cache_dir
 from mpr.environment import Task
-from mpr.environments.alfworld.cache import cache_dir
 from mpr.errors import InputError
 from mpr.text import one_line
 

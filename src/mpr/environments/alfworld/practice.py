@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from mpr.cache import cache_dir
 from mpr.environment import Task
-from mpr.environments.alfworld.cache import cache_dir
 from mpr.environments.alfworld.games import GAME_FILE
 from mpr.errors import InputError
 from mpr.text import one_line

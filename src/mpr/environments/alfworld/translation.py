@@ -14,7 +14,7 @@ from unittest.mock import patch
 import fast_downward
 from textworld.envs.pddl.logic import PddlState
 
-from mpr.environments.alfworld.cache import cache_dir, write_whole
+from mpr.cache import cache_dir, write_whole
 from mpr.environments.alfworld.games import GameFile
 
 _FORMAT = 1

@@ -4,9 +4,9 @@ import json
 from functools import lru_cache
 from pathlib import Path
 
+from mpr.cache import cache_dir, write_whole
 from mpr.environment import Task
 from mpr.environments.alfworld import games, practice
-from mpr.environments.alfworld.cache import cache_dir, write_whole
 from mpr.environments.alfworld.commands import Commands, read_commands
 from mpr.environments.alfworld.pool import require_engine, shared_pool
 from mpr.environments.alfworld.session import GameSession

@@ -1,4 +1,4 @@
-"""The folder for what can be made again: translations, practice games and downloads."""
+"""The folder for what can be made again: translations, practice games, downloads and models."""
 
 import os
 import uuid

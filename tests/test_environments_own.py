@@ -1,0 +1,208 @@
+"""The checker, tools as an environment, and `--env package.module:factory`. Models are scripted."""
+
+import itertools
+import json
+import sys
+
+import pytest
+from fake_embeddings import WordEmbeddings
+from langchain_core.tools import ToolException, tool
+from scripted import ScriptedModel, in_turn
+from vault import Vault, Visit
+
+import mpr
+from mpr.environments.loading import EnvironmentSpec
+from mpr.errors import EnvironmentFault, InputError
+
+
+def vault_with(**changes):
+    """A vault whose observations have these fields changed. A function is called for each."""
+
+    class Changed(Visit):
+        def see(self, text, **fields):
+            update = {k: v() if callable(v) else v for k, v in changes.items()}
+            return super().see(text, **fields).model_copy(update=update)
+
+    return altered(open=lambda task: Changed(task, []))
+
+
+def altered(**attributes):
+    vault = Vault()
+    vars(vault).update(attributes)
+    return vault
+
+
+def test_the_checker_passes_a_sound_environment_and_never_steps_an_unsafe_one_unasked():
+    safe, unsafe = Vault(), altered(replay_safe=False)
+    mpr.check_environment(safe)
+    mpr.check_environment(unsafe)
+    assert safe.executed and not unsafe.executed
+    mpr.check_environment(unsafe, ["wait"])
+    assert unsafe.executed == ["wait"]
+
+
+@pytest.mark.parametrize(
+    ("environment", "message"),
+    [
+        (altered(tasks=list), "at least one task"),
+        (altered(tasks=lambda: [1]), "ids that are text"),
+        (altered(tasks=lambda: ["a", "a"]), "Two tasks"),
+        (altered(fallback=3), "wrong `fallback`"),
+        (altered(open=lambda task: None), "an object with reset"),
+        (altered(open=lambda task: 1 / 0), "raised ZeroDivisionError"),
+        (altered(open=lambda task, one=Visit("ruby-0", []): one), "same session"),  # noqa: B008
+        (vault_with(state={"x": {1}}), "plain JSON"),
+        (vault_with(done=True), "over at reset"),
+        (vault_with(actions=[]), "offers no action"),
+        (vault_with(actions=["Enter room 1"]), "first form"),
+        (vault_with(text=map(str, itertools.count()).__next__), "another `text`"),
+    ],
+)
+def test_the_checker_names_the_fault(environment, message):
+    with pytest.raises(InputError, match=message):
+        mpr.check_environment(environment)
+
+
+class Till:
+    def __init__(self, resettable=True):
+        self.paid = []
+
+        @tool
+        def pay(amount: int) -> str:
+            """Pay out an amount."""
+            if amount < 0:
+                raise ToolException("Amounts are positive.")
+            self.paid.append(100 // amount and amount)
+            return f"Paid so far: {sum(self.paid)}"
+
+        async def balance() -> int:
+            """The total paid."""
+            return sum(self.paid)
+
+        self.environment = mpr.ToolEnvironment(
+            [pay, balance],
+            {"5": "Pay out five.", "7": "Pay out seven."},
+            lambda task, answer: sum(self.paid) == int(task),
+            reset=(lambda task: self.paid.clear()) if resettable else None,
+        )
+
+    def begin(self, task):
+        session = self.environment.open(task)
+        session.reset()
+        return session
+
+
+def test_sessions_side_by_side_each_see_their_own_calls():
+    till = Till()
+    five, seven = till.begin("5"), till.begin("7")
+    five.step('pay {"amount": 2}')
+    seven.step('pay {"amount": 7}')
+    assert five.step('pay {"amount": 3}').text == "Paid so far: 5"
+    assert seven.step("balance").text == "7"
+    assert five.step("finish").won and seven.step('finish {"answer": "ok"}').won
+    mpr.check_environment(till.environment, ['pay {"amount": 2}', "balance {}"])
+
+
+def test_a_reset_that_restores_too_little_is_an_error():
+    count = itertools.count()
+    ticket = tool("ticket", description="Draw a number.")(lambda: next(count))
+    environment = mpr.ToolEnvironment([ticket], ["Draw."], lambda *_: True, reset=lambda task: None)
+    first, second = environment.open("Draw."), environment.open("Draw.")
+    first.step("ticket")
+    second.step("ticket")
+    with pytest.raises(EnvironmentFault, match="Make reset"):
+        first.step("ticket")
+
+
+@pytest.mark.parametrize(
+    ("action", "message"),
+    [
+        ("steal {}", "no such tool"),
+        ("pay five", "not one JSON object"),
+        ('pay {"sum": 5}', "Unknown argument `sum`"),
+        ('pay {"amount": "lots"}', "amount: Input should be"),
+        ('pay {"amount": -1}', "Amounts are positive"),
+    ],
+)
+def test_a_wrong_call_is_told_to_the_agent(action, message):
+    till = Till()
+    seen = till.begin("5").step(action)
+    assert seen.no_effect and message in seen.text and not till.paid
+
+
+def test_a_tool_that_breaks_is_an_error_and_not_a_loss():
+    model = ScriptedModel(reply=in_turn('Action: pay {"amount": 0}'))
+    result = mpr.build_agent(Till().environment, model).invoke({})
+    assert result["outcome"] == "error" and "ZeroDivisionError" in result["stop"]
+
+
+def overpaying_model(distiller_prompts):
+    rule = {"text": "Pay at most 10.", "action": "pay", "when": "action.args.amount > 10"}
+
+    def reply(messages):
+        system, latest = messages[0].content, messages[-1].content
+        if "You maintain the rules" in system:
+            distiller_prompts.append(system)
+            return json.dumps({"edits": [{"op": "add", "effect": "forbid", **rule}]})
+        if "An agent lost" in system:
+            return json.dumps({"step": 1, "cause": "It paid too much.", "lesson": "Pay less."})
+        if "Paid" in latest:
+            return "Action: finish {}"
+        return f'Action: pay {{"amount": {5 if "Not executed" in latest else 50}}}'
+
+    return ScriptedModel(reply=reply)
+
+
+def test_with_a_reset_a_loss_becomes_a_rule_on_arguments_that_wins_the_retry():
+    prompts, memory = [], mpr.RuleMemory(embeddings=WordEmbeddings())
+    result = mpr.build_agent(Till().environment, overpaying_model(prompts), memory).invoke({})
+    assert (result["won"], result["attempt"]) == (True, 2)
+    assert "- pay: {amount}" in prompts[0]
+
+
+def test_without_a_reset_no_call_is_ever_repeated():
+    till, memory = Till(resettable=False), mpr.RuleMemory(embeddings=WordEmbeddings())
+    result = mpr.build_agent(till.environment, overpaying_model([]), memory).invoke({})
+    assert (result["won"], result["attempt"], till.paid) == (False, 1, [50])
+    assert [rule.status for rule in memory.rules()] == ["advisory"]
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    (tmp_path / "own_tasks.py").write_text(
+        "from vault import Vault\n"
+        "def by_split(split): return Vault({'train': 1, 'test': 2, 'big': 3}[split])\n"
+        "def nothing(): pass\n"
+        "ready = Vault()\n"
+    )
+    (tmp_path / "own_broken.py").write_text("\nimport not_installed_here\n")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield
+    sys.modules.pop("own_tasks", None)
+
+
+def test_a_factory_in_the_working_directory_gets_the_split(project):
+    specs = [{"training": True}, {}, {"split": "big"}]
+    made = [EnvironmentSpec(env="own_tasks:by_split", **spec).load() for spec in specs]
+    assert [each.layouts for each in made] == [1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("env", "split", "message"),
+    [
+        ("own_tasks", None, "Unknown environment"),
+        ("own_tasks.py:by_split", None, "not a Python file"),
+        ("own_absent:make", None, "No module named 'own_absent'"),
+        ("own_tasks:absent", None, "no attribute 'absent'"),
+        ("own_broken:make", None, "own_broken.py, line 2"),
+        ("own_tasks:ready", None, "not callable"),
+        ("own_tasks:nothing", None, "returned is a NoneType"),
+        ("own_tasks:nothing", "test", "takes no `split`"),
+        ("own_tasks:by_split", "odd", "KeyError.*own_tasks.py, line 2"),
+        ("absent.csv", None, "Cannot read the question file"),
+    ],
+)
+def test_a_wrong_env_names_its_fix(project, env, split, message):
+    with pytest.raises(InputError, match=message):
+        EnvironmentSpec(env=env, split=split).load()
