@@ -1,5 +1,6 @@
 """What a rule would have done in past episodes."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from math import log
 
@@ -37,20 +38,25 @@ def blocked_win(rule: Rule, wins: Iterable[Trail]) -> tuple[str, str] | None:
     return None
 
 
-def agreement(rules: Iterable[StoredRule], wins: Iterable[Trail]) -> float:
-    """The log-likelihood of the wins' steps, for an actor that picks at random under the rules."""
-    policy = Policy(enforced=in_order(rules))
-    total = 0.0
+def disagreement(rules: Iterable[StoredRule], wins: Iterable[Trail]) -> dict[str, float]:
+    """For each `prefer`: how much likelier, in nats, the wins' steps are without it, to an actor
+    that picks at random under the rules."""
+    ordered, gains = in_order(rules), defaultdict[str, float](float)
     for moment in (moment for trail in wins for moment in trail.moments):
-        allowed = Guard(policy, moment.situation).allowed
-        if not allowed:
-            continue
-        parse = moment.situation.syntax.parse
-        name = parse(moment.action).name
-        # A plan hides the search that found it, so the same action elsewhere is partly right.
-        similar = sum(parse(action).name == name for action in allowed)
-        total += log(((moment.action in allowed) + 0.1 * similar) / len(allowed) + 0.002)
-    return total
+        guard = Guard(Policy(enforced=ordered), moment.situation)
+        # Only the one that decided a step can change it.
+        if rule := guard.preferred:
+            others = Policy(enforced=[other for other in ordered if other is not rule])
+            without = _likelihood(Guard(others, moment.situation), moment.action)
+            gains[rule.id] += without - _likelihood(guard, moment.action)
+    return gains
+
+
+def _likelihood(guard: Guard, action: str) -> float:
+    allowed, parse = guard.allowed or [action], guard.situation.syntax.parse
+    # A plan hides the search that found it, so the same action elsewhere is partly right.
+    similar = sum(parse(other).name == parse(action).name for other in allowed)
+    return log(((action in allowed) + 0.1 * similar) / len(allowed) + 0.002)
 
 
 def behaviour(rule: Rule, trails: Sequence[Trail]) -> Iterator[tuple[str, str, int, list[str]]]:

@@ -32,6 +32,7 @@ class Guard:
         self.situation = situation
         self.fired: list[str] = []
         self.yielded: list[str] = []
+        self.preferred: StoredRule | None = None
         self._removed_by: dict[str, tuple[StoredRule, str]] = {}
         self.allowed = None if situation.offered is None else self._narrow(situation.offered)
 
@@ -85,6 +86,7 @@ class Guard:
             if rule.effect == "prefer":
                 others = [action for action in left if action not in matches]
                 self._remove(left, rule, others, witness=matches[0])
+                self.preferred = rule
                 break
             if len(matches) < len(left):
                 self._remove(left, rule, matches)

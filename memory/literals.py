@@ -6,8 +6,8 @@ They come from the shapes of the facts and the names seen in plans, never from k
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -26,6 +26,8 @@ class Literal:
     test: Callable[[Facts], Any]
     """Over the facts of the step or, if `of_action`, over those of one action."""
     of_action: bool = False
+    naming: bool = False
+    """It asks whether the task names one of the action's arguments."""
 
 
 def cues(plans: Sequence[Trail]) -> dict[str, Literal]:
@@ -55,11 +57,15 @@ def cues(plans: Sequence[Trail]) -> dict[str, Literal]:
     return found
 
 
-def step_literals(plans: Sequence[Trail], cued: Mapping[str, Literal]) -> list[Literal]:
-    """Tests that are the same for every action of a step."""
+def step_literals(
+    plans: Sequence[Trail], cued: Mapping[str, Literal], searching: Collection[str]
+) -> list[Literal]:
+    """Tests that are the same for every action of a step. Plans leave out most uses of the
+    `searching` actions, so no test here or below asks whether one of those was done."""
     moments = [moment for plan in plans for moment in plan.moments]
     literals = [*_state_literals([moment.situation.facts["state"] for moment in moments])]
-    for name in sorted({moment.situation.about(moment.action)["name"] for moment in moments}):
+    names = {moment.situation.about(moment.action)["name"] for moment in moments}
+    for name in sorted(names.difference(searching)):
         done = _member(name, "done", f"`{name}` has been done")
         literals += [done, undone := _negated(done, f"no `{name}` has been done yet")]
         if cue := cued.get(name):
@@ -67,27 +73,26 @@ def step_literals(plans: Sequence[Trail], cued: Mapping[str, Literal]) -> list[L
     return literals
 
 
-def action_literals(name: str, plans: Sequence[Trail], with_kinds: bool = True) -> list[Literal]:
+def action_literals(
+    name: str, plans: Sequence[Trail], searching: Collection[str], with_kinds: bool = True
+) -> list[Literal]:
     """Tests that tell apart the actions with this name."""
     offered = [about for _, about in _offered(plans) if about["name"] == name]
     literals = []
     for role in sorted({role for about in offered for role in about["args"]}):
         named = _member(role, "action.named", f"the task names the {role}")
-        literals += [named, _negated(named, f"the task does not name the {role}")]
-    for done in sorted({done for about in offered for done in about["handled"]}):
+        unnamed = _negated(named, f"the task does not name the {role}")
+        literals += [replace(named, naming=True), unnamed]
+    for done in sorted({done for about in offered for done in about["handled"]} - {*searching}):
         handled = _member(done, "action.handled", f"it was involved in an earlier `{done}`")
         literals += [handled, _negated(handled, f"it was not involved in an earlier `{done}`")]
     if not with_kinds:
         return literals
-    literals += [
-        Literal("action.repeats == 0", "it was not tried before", lambda a: not a["repeats"], True),
-        Literal(
-            "size(action.leads) > 0",
-            "something that the task names was seen there",
-            lambda about: about["leads"],
-            True,
-        ),
-    ]
+    seen_there = "something that the task names was seen there"
+    literals.append(Literal("size(action.leads) > 0", seen_there, lambda a: a["leads"], True))
+    if name not in searching:
+        untried = "it was not tried before"
+        literals.append(Literal("action.repeats == 0", untried, lambda a: not a["repeats"], True))
     taken = {
         (plan.task, role, kind)
         for plan in plans
@@ -123,9 +128,11 @@ def _state_literals(states: Sequence[Facts]) -> Iterator[Literal]:
 def _cover(name: str, tasks: set[str], having: Mapping[str, set[str]]) -> list[str]:
     """A few words that between them mark all these tasks, and hardly any other."""
     pure = [word for word, its in having.items() if len(its & tasks) >= CUE_PURITY * len(its)]
-    left, cover = set(tasks), list[str]()
+    # A task that uses the action's own name is taken to ask for it, until plans show otherwise.
+    cover = [name] if name in pure or name not in having else []
+    left = tasks - having.get(name, set()) if cover else set(tasks)
     while left and pure and len(cover) < MAX_CUE_WORDS:
-        best = max(pure, key=lambda word: (len(having[word] & left), word == name, len(word)))
+        best = max(pure, key=lambda word: (len(having[word] & left), len(word)))
         if not having[best] & left:
             break
         cover.append(best)

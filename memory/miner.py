@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from mpr.memory.facts import Trail
@@ -25,7 +25,7 @@ class Habits:
     """Action name -> the tasks in which it was taken."""
     offered: set[str] = field(default_factory=set)
     lasting: set[str] = field(default_factory=set)
-    """Names of actions that have made progress."""
+    """Names of actions that have made progress, or ended an episode as a loss."""
     uses: Counter[str] = field(default_factory=Counter)
     reveals: Counter[str] = field(default_factory=Counter)
     """Uses that showed what is at a place for the first time."""
@@ -43,7 +43,8 @@ class Habits:
             self.tried[name].add(trail.task)
             self.uses[name] += 1
             self.offered.update(situation.by_name)
-            if moment.result.get("progress"):
+            fatal = moment.result.get("done") and not moment.result.get("won")
+            if fatal or moment.result.get("progress"):
                 self.lasting.add(name)
             if moment.result.get("sightings", {}).keys() - situation.sightings.keys():
                 self.reveals[name] += 1
@@ -57,7 +58,7 @@ def mine(plans: Sequence[Trail], habits: Habits) -> list[Rule]:
     if not plans:
         return []
     syntax = plans[0].moments[0].situation.syntax
-    used = set(names_in(plans))
+    used, searching = set(names_in(plans)), habits.revealing - habits.lasting
     idle = sorted(
         name
         for name, tasks in habits.tried.items()
@@ -73,11 +74,12 @@ def mine(plans: Sequence[Trail], habits: Habits) -> list[Rule]:
     ]
     for name in sorted(used & habits.lasting):
         if len(habits.tried[name]) >= TASKS_TO_FORBID:
-            rules += [_rule(syntax, "forbid", name, [never], 0) for never in _never(name, plans)]
+            nevers = _never(name, plans, searching)
+            rules += [_rule(syntax, "forbid", name, [never], 0) for never in nevers]
     if len(habits.looped) >= TASKS_TO_FORBID:
         text = "Do not repeat an action until you have made some progress."
         rules.append(Rule(text=text, effect="forbid", when="action.recent", priority=-1))
-    preferences = learn_preferences(Table(plans, habits.lasting, idle))
+    preferences = learn_preferences(Table(plans, habits.lasting, searching, idle))
     for position, each in enumerate(preferences):
         rules.append(_rule(syntax, "prefer", each.name, each.literals, len(preferences) - position))
     return rules
@@ -92,13 +94,13 @@ def names_in(plans: Sequence[Trail]) -> Counter[str]:
     )
 
 
-def _never(name: str, plans: Sequence[Trail]) -> Iterator[Literal]:
+def _never(name: str, plans: Sequence[Trail], searching: Collection[str]) -> Iterator[Literal]:
     """Tests that hold for many of the actions on offer, and for none that a plan took."""
     moments = [moment for plan in plans for moment in plan.moments]
     offered = [m.situation.about(a) for m in moments for a in m.situation.by_name.get(name, ())]
     taken = [about for m in moments if (about := m.situation.about(m.action))["name"] == name]
     tasks = len({plan.task for plan in plans if name in names_in([plan])})
-    for literal in action_literals(name, plans, with_kinds=False):
+    for literal in action_literals(name, plans, searching, with_kinds=False):
         share = sum(bool(literal.test(about)) for about in offered) / len(offered)
         if tasks * share >= CHANCE_USES and not any(literal.test(about) for about in taken):
             yield literal

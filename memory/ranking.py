@@ -18,6 +18,8 @@ from mpr.memory.literals import MIN_TASKS, Literal, action_literals, cues, step_
 RULE_COST = 2.0
 LITERAL_COST = 3.0
 """In steps saved over all the plans' tasks. It keeps accidents of two or three tasks out."""
+FEW_TASKS = 3
+"""A rule that is reliably right in more tasks than this is less likely an accident, and costs less."""
 PROGRESS_WEIGHT = 10.0
 """A wrong action that changes something must be undone, so it wastes more than one step."""
 MAX_RULES, MAX_LITERALS, BEAM = 30, 4, 4
@@ -30,19 +32,31 @@ class Preference:
     name: str
     literals: tuple[Literal, ...]
     rows: Rows
-    free: int = 0
+    free: int
     """How many of the first literals come with the action's name, at no cost."""
+    support: int
+    """The tasks in which it matches a step of a plan."""
+    precision: float
+    """The share of its matches that are such steps."""
 
     @property
     def cost(self) -> float:
-        return RULE_COST + LITERAL_COST * (len(self.literals) - self.free)
+        length = RULE_COST + LITERAL_COST * (len(self.literals) - self.free)
+        return length * (FEW_TASKS / max(FEW_TASKS, self.support * self.precision)) ** 2
 
 
 class Table:
     """One row for each action on offer at each step of the plans."""
 
-    def __init__(self, plans: Sequence[Trail], lasting: Collection[str], skip: Collection[str]):
-        """`lasting` names actions that make progress, and `skip` those that are forbidden."""
+    def __init__(
+        self,
+        plans: Sequence[Trail],
+        lasting: Collection[str],
+        searching: Collection[str],
+        skip: Collection[str],
+    ) -> None:
+        """Of the action names, `lasting` make progress, `searching` only reveal things, and `skip`
+        are forbidden."""
         per_task = Counter(plan.task for plan in plans)
         steps = [(plan.task, moment) for plan in plans for moment in plan.moments]
         rows = [
@@ -60,32 +74,40 @@ class Table:
         share = np.array([1 / per_task[task] for task, _ in steps])
         self.weight = np.array(harm) * share[self.step] * ~self.right
 
-        self.cued = cues(plans)
+        cued = cues(plans)
         shared = {
             literal: np.array([bool(literal.test(m.situation.facts)) for _, m in steps])[self.step]
-            for literal in step_literals(plans, self.cued)
+            for literal in step_literals(plans, cued, searching)
         }
         names = np.array([about["name"] for _, about, _ in rows])
         self.rows_of: dict[str, Rows] = {}
         self.truth: dict[str, Mapping[Literal, NDArray[np.bool_]]] = {}
+        self._priors: dict[str, list[Literal]] = {}
         for name in sorted(set(map(str, names[self.right]))):
             self.rows_of[name] = own = np.flatnonzero(names == name)
             truth = {}
-            for literal in action_literals(name, plans):
+            for literal in action_literals(name, plans, searching):
                 truth[literal] = np.zeros(len(rows), dtype=bool)
                 truth[literal][own] = [bool(literal.test(rows[row][1])) for row in own]
             self.truth[name] = truth | shared
+            # A plan seldom shows a wrong action on offer. So one that only some tasks need is
+            # preferred only in those, and one that lasts only on what the task names, if it
+            # always was.
+            taken = own[self.right[own]]
+            self._priors[name] = [cued[name]] if name in cued else []
+            if name in lasting:
+                self._priors[name] += [t for t in truth if t.naming and truth[t][taken].all()][:1]
 
     def preference(self, name: str, extra: Sequence[Literal] = ()) -> Preference:
-        """An action that only some tasks need is preferred only in those, as a prior."""
-        cue = [self.cued[name]] if name in self.cued else []
-        rows = self.rows_of[name]
-        for literal in (*cue, *extra):
+        literals, rows = (*self._priors[name], *extra), self.rows_of[name]
+        for literal in literals:
             rows = rows[self.truth[name][literal][rows]]
-        return Preference(name, (*cue, *extra), rows, len(cue))
+        return self.matching(name, literals, rows)
 
-    def supported(self, rows: Rows) -> bool:
-        return len(set(self.task[rows[self.right[rows]]])) >= MIN_TASKS
+    def matching(self, name: str, literals: tuple[Literal, ...], rows: Rows) -> Preference:
+        right = rows[self.right[rows]]
+        support, free = len(set(self.task[right].tolist())), len(self._priors[name])
+        return Preference(name, literals, rows, free, support, len(right) / max(1, len(rows)))
 
 
 class Ranking:
@@ -130,7 +152,7 @@ class Ranking:
         """Beam search over conjunctions. The first two levels are searched more widely, since a
         test of the action often pays only together with a test of the step."""
         table, root = self.table, self.table.preference(name)
-        if not table.supported(root.rows):
+        if root.support < MIN_TASKS:
             return []
         found, beam = [(*self.gain(root), root)], [root]
         for depth in range(MAX_LITERALS):
@@ -139,8 +161,10 @@ class Ranking:
                 for literal, truth in table.truth[name].items():
                     rows = parent.rows[truth[parent.rows]]
                     key = rows.tobytes()
-                    if len(rows) < len(parent.rows) and key not in level and table.supported(rows):
-                        child = Preference(name, (*parent.literals, literal), rows, root.free)
+                    if len(rows) == len(parent.rows) or key in level:
+                        continue
+                    child = table.matching(name, (*parent.literals, literal), rows)
+                    if child.support >= MIN_TASKS:
                         level[key] = (*self.gain(child), child)
             ranked = sorted(level.values(), key=lambda each: -each[0])
             found += ranked[:1]
@@ -161,16 +185,18 @@ def learn_preferences(table: Table) -> list[Preference]:
 
 
 def _tidied(table: Table, rules: list[Preference]) -> list[Preference]:
-    """Drop, shorten or move each rule, where the rules added after it have made that better."""
+    """Drop or move each rule, or change one of its tests, where that now makes the list better."""
     for rule in list(rules):
         others = [other for other in rules if other is not rule]
         ranking = Ranking(table, others)
         now = ranking.cost - Ranking(table, rules).cost
         extra = rule.literals[rule.free :]
-        shorter = [
-            table.preference(rule.name, extra[:i] + extra[i + 1 :]) for i in range(len(extra))
-        ]
-        options = [(*ranking.gain(option), option) for option in (rule, *shorter)]
+        kept = [extra[:i] + extra[i + 1 :] for i in range(len(extra))]
+        grown = [*kept, extra] if len(extra) < MAX_LITERALS else kept
+        changed = [*kept, *((*base, new) for base in grown for new in table.truth[rule.name])]
+        variants = (table.preference(rule.name, literals) for literals in changed)
+        supported = (variant for variant in variants if variant.support >= MIN_TASKS)
+        options = [(*ranking.gain(option), option) for option in (rule, *supported)]
         gain, position, best = max(options, key=lambda each: each[0])
         if gain <= 0:
             rules = others

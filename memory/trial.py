@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import sqrt
 
-from mpr.memory.backtest import agreement
+from mpr.memory.backtest import disagreement
 from mpr.memory.facts import Trail
 from mpr.rule import Evidence, StoredRule
 
@@ -87,12 +87,11 @@ def contend(
 def _suspects(rules: Sequence[StoredRule], wins: Sequence[Trail]) -> list[StoredRule]:
     kept, suspects = list(rules), list[StoredRule]()
     while True:
-        base = agreement(kept, wins)
-        open_ = [rule for rule in kept if rule.effect == "prefer" and not rule.approved]
-        gains = [agreement([r for r in kept if r is not rule], wins) - base for rule in open_]
-        if max(gains, default=0) < DISAGREEMENT:
+        gains = disagreement(kept, wins)
+        open_ = [r for r in kept if not r.approved and gains.get(r.id, 0) >= DISAGREEMENT]
+        if not open_:
             return suspects
-        suspects.append(open_[gains.index(max(gains))])
+        suspects.append(max(open_, key=lambda rule: gains[rule.id]))
         kept.remove(suspects[-1])
 
 
@@ -108,7 +107,9 @@ def _without(
     # Mined rules lose a task that has no plan for want of evidence, and pruning cannot mend that.
     mined = all(rule.source == "mined" for rule in removed)
     first = [task for task in lost[:FIRST_LOOK] if task in winnable or not mined]
-    if not any(result.won for result in play(rules, first).values()):
+    # Any change reshuffles a search, so one new win says little about a rule that plans bear out.
+    needed = 2 if mined else 1
+    if len(first) < needed or sum(r.won for r in play(rules, first).values()) < needed:
         return None
     results: dict[str, Result] = {}
     # Replaying only losses flatters any change, so wins come next, a few at a time.

@@ -8,6 +8,7 @@ from typer.testing import CliRunner
 from mpr.cli.rules import app
 from mpr.errors import InputError
 from mpr.memory.store import RuleMemory
+from mpr.middleware.conversations import Conversations, beside
 from mpr.rule import Evidence, StoredRule
 
 SAMPLE = Path(__file__).parent / "samples" / "pack-v1.yaml"
@@ -94,3 +95,11 @@ def test_a_pack_from_alfworld_is_checked_against_it(shared, tmp_path):
     with pytest.raises(InputError, match="line 3: Unknown action `fly`"):
         rules("import", "pack.yaml", "--data", shared / "alfworld")
     assert not (tmp_path / "memory").exists()
+
+
+def test_purge_deletes_the_namespaces_conversations_too(tmp_path):
+    rules("add", "Be brief.", "--memory", "kept")
+    recorded = Conversations(beside(tmp_path / "kept"))
+    ours, theirs = recorded.claim("default", "a"), recorded.claim("other", "b")
+    assert "its conversations" in rules("purge", "--yes", "--memory", "kept")
+    assert not ours.exists() and theirs.exists()

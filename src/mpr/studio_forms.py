@@ -62,6 +62,5 @@ def read_size(values: Any) -> Size:
 def with_profiles(form: type[Form], profiles: Sequence[str]) -> type[Form]:
     names: Any = tuple(dict.fromkeys([DEFAULT_PROFILE, *profiles]))
     field = Field(DEFAULT_PROFILE, description="Models, tasks and memory: a profile of mpr.toml.")
-    return create_model(
-        form.__name__, __base__=form, __doc__=form.__doc__, profile=(Literal[names], field)
-    )
+    choice: Any = Literal[names]
+    return create_model(form.__name__, __base__=form, __doc__=form.__doc__, profile=(choice, field))
