@@ -3,12 +3,11 @@
     python benchmarks/retrieval.py --data DIR [--set tune]
 
 States come from seeded play on `valid_train`, by a scripted wanderer that leans towards the
-task's words. The two sets share no task and no wording of a lesson. Tune on `tune` only.
+task's words. No two sets share a wording of a lesson or a seed. Do not tune on `test`.
 """
 
 import argparse
 import random
-import time
 import zlib
 from collections import defaultdict
 from contextlib import closing
@@ -25,6 +24,8 @@ from mpr.rule import StoredRule
 
 DATA = YAML(typ="safe").load(Path(__file__).with_name("retrieval_lessons.yaml"))
 GAMES, STEPS, STATES_PER_LESSON, K = 40, 60, 5, 5
+SETS = {"tune": (0, 0), "tune2": (1, 0), "test": (1, 1)}
+"""Name -> which half of the games, and the seed."""
 
 
 def wander(world, task, rng):
@@ -50,12 +51,11 @@ def appeal(now, action, goal, rng):
     return overlap - 2 * now.repeats[action] + action.startswith(("go", "open")) + 3 * rng.random()
 
 
-def labelled_states(data, which):
+def labelled_states(data, half, seed):
     """Lesson number -> a few states in which it applies, each from a different game."""
-    rng, found = random.Random(0), defaultdict(list)
+    rng, found = random.Random(seed), defaultdict(list)
     with closing(AlfWorld(data, "valid_train")) as world:
-        # Trials of one task are near twins, so they go to the same set.
-        half = {"tune": 0, "test": 1}[which]
+        # Trials of one task are near twins, so they go to the same half.
         ids = [task.id for task in world.tasks()]
         ids = [id for id in ids if zlib.crc32(id.split("/")[1].encode()) % 2 == half]
         for task in rng.sample(ids, GAMES):
@@ -67,35 +67,52 @@ def labelled_states(data, which):
     return {n: rng.sample(each, min(len(each), STATES_PER_LESSON)) for n, each in found.items()}
 
 
-def memory_for(which):
-    texts = [lesson[which] for lesson in DATA["lessons"]] + DATA["household"] + DATA["other"]
+def memory_for(which, origins=None):
+    """With `origins`, each lesson about households was learned somewhere: the labelled ones in a
+    state where they apply, the others in any state."""
+    texts = [lesson[which] for lesson in DATA["lessons"]] + DATA["household"]
+    cues, rng = [()] * (len(texts) + len(DATA["other"])), random.Random(0)
+    anywhere = [state for states in (origins or {}).values() for state in states]
+    for number in range(len(texts)) if origins else ():
+        now, action = rng.choice(origins.get(number) or anywhere)
+        cues[number] = state_query(now.task, now.seen, action).split("\n")
     memory = RuleMemory()
-    memory.write([StoredRule(id=str(n), text=t, status="advisory") for n, t in enumerate(texts)])
+    memory.write(
+        [
+            StoredRule(id=str(number), text=text, status="advisory", cue=cues[number])
+            for number, text in enumerate(texts + DATA["other"])
+        ]
+    )
     return memory.snapshot()
+
+
+def recalled(snapshot, now, action):
+    query = state_query(now.task, now.seen, action)
+    return [hit["id"] for hit in recall(snapshot, query, shown=(), k=K, tokens=10_000)["injected"]]
+
+
+def nearest(snapshot, now, action):
+    return [rule.id for rule, _ in snapshot.search(f"{now.task} {action}. {now.seen['text']}", K)]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", help="The ALFWorld folder. Default: ALFWORLD_DATA.")
-    parser.add_argument("--set", choices=("tune", "test"), default="test")
+    parser.add_argument("--set", choices=SETS, default="test")
     args = parser.parse_args()
-    snapshot, results, baseline, seconds = memory_for(args.set), [], 0, 0.0
-    for number, states in sorted(labelled_states(args.data, args.set).items()):
-        queries = [state_query(now.task, now.seen, action) for now, action in states]
-        began = time.process_time()
-        recalled = [recall(snapshot, query, shown=(), k=K, tokens=10_000) for query in queries]
-        seconds += time.process_time() - began
-        hits = [str(number) in [hit["id"] for hit in each["injected"]] for each in recalled]
-        plain = [f"{now.task} {action}. {now.seen['text']}" for now, action in states]
-        baseline += sum(str(number) in [r.id for r, _ in snapshot.search(q, K)] for q in plain)
-        print(f"{sum(hits)}/{len(hits)}  {DATA['lessons'][number][args.set]}")
-        results += hits
-    print(
-        f"{args.set}: {sum(results)} of {len(results)} states ({sum(results) / len(results):.0%}) "
-        f"had their lesson in the top {K} of {len(snapshot.rules)} rules, "
-        f"at {1000 * seconds / len(results):.1f} ms of CPU a recall. "
-        f"One cosine query of task, action and observation finds {baseline}."
-    )
+    half, seed = SETS[args.set]
+    labelled = labelled_states(args.data, half, seed)
+    states = [(str(number), *state) for number in labelled for state in labelled[number]]
+    learned = memory_for(args.set, origins=labelled_states(args.data, 1 - half, seed))
+    bare = memory_for(args.set)
+    print(f"{args.set}: of {len(states)} states, with {len(bare.rules)} rules, in the top {K}:")
+    for name, snapshot, find in (
+        ("learned rules, each with a cue from another task", learned, recalled),
+        ("rules with no cue", bare, recalled),
+        ("one cosine query of task, action and observation", bare, nearest),
+    ):
+        hits = sum(id_ in find(snapshot, now, action) for id_, now, action in states)
+        print(f"{hits:4} ({hits / len(states):.0%})  {name}")
 
 
 if __name__ == "__main__":

@@ -1,65 +1,84 @@
 # Model-written and model-labelled. Test data for benchmarks/retrieval.py; the agent never sees it.
-# `applies` labels the states in which a lesson applies. Each lesson has one wording for tuning
-# and another for the reported test.
+# `applies` labels the states in which a lesson applies. Each lesson has two wordings for tuning,
+# and one for the reported test, written by a model that had seen no result.
 lessons:
   - applies: "observation.contains('is closed') && state.holding == ''"
     tune: When a container is closed, open it before deciding that the item is not there.
-    test: A closed drawer or cabinet hides its contents, so open it and look inside.
+    tune2: A closed drawer or cabinet hides its contents, so open it and look inside.
+    test: Never conclude that an item is missing from a closed container until you have opened it and looked inside.
   - applies: "observation == 'Nothing happens.'"
     tune: If nothing happens, the command was invalid; do not repeat it.
-    test: After the reply "Nothing happens", try a different action instead of the same one.
+    tune2: After the reply "Nothing happens", try a different action instead of the same one.
+    test: A "Nothing happens" response means the action was not valid, so try something different instead of issuing it again.
   - applies: "observation.contains('see nothing') && state.holding == ''"
     tune: When a place is empty, move on to one that you have not visited.
-    test: If you see nothing at a location, do not come back to it later.
+    tune2: If you see nothing at a location, do not come back to it later.
+    test: After finding nothing at a location, continue the search somewhere you have not been yet.
   - applies: "'heat' in words && state.holding in words && size(state.treated) == 0"
     tune: To heat an object, carry it to the microwave and heat it with the microwave.
-    test: Heating only works at the microwave, while you hold the item.
+    tune2: Heating only works at the microwave, while you hold the item.
+    test: Heating is done with the microwave, so bring the object there first and then use the heat command on it.
   - applies: "'hot' in words && state.holding in words && size(state.treated) == 0"
     tune: If the task asks for a hot item, heat it before you deliver it.
-    test: An object only counts as hot after you have used the heat command on it.
+    tune2: An object only counts as hot after you have used the heat command on it.
+    test: Make sure an item has been heated before dropping it off whenever the goal describes it as hot.
   - applies: "'cool' in words && state.holding in words && size(state.treated) == 0"
     tune: To cool an object, hold it at the fridge and use the cool command.
-    test: Cooling is done with the fridge; leaving the item inside does not cool it.
+    tune2: Cooling is done with the fridge; leaving the item inside does not cool it.
+    test: If something needs to be chilled, go to the fridge with it in hand and issue the cool command.
   - applies: "'clean' in words && state.holding in words && size(state.treated) == 0"
     tune: Clean the object at the sinkbasin before putting it in its destination.
-    test: When the task wants something clean, carry it to the sink and wash it first.
+    tune2: When the task wants something clean, carry it to the sink and wash it first.
+    test: Do not place the object at its target until you have washed it at the sinkbasin.
   - applies: "'desklamp' in words && state.holding in words"
     tune: To examine something under a lamp, hold it and then use the desklamp.
-    test: For look-at tasks, pick the object up first, then find the lamp and turn it on.
+    tune2: For look-at tasks, pick the object up first, then find the lamp and turn it on.
+    test: For tasks that involve looking at an item under a lamp, pick the item up first and use the desklamp while still carrying it.
   - applies: "'two' in words && last == 'put' && observation != 'Nothing happens.'"
     tune: When the task needs two objects, go back for the second after placing the first.
-    test: Deliver two items one at a time, and leave the first where you put it.
+    tune2: Deliver two items one at a time, and leave the first where you put it.
+    test: Delivering one object is only half of a two-object task, so return for the other once the first is in place.
   - applies: "last == 'take' && state.holding != '' && !(state.holding in words)"
     tune: Pick up only what the task names; put anything else back.
-    test: If you have taken the wrong object, put it down, since you can carry only one.
+    tune2: If you have taken the wrong object, put it down, since you can carry only one.
+    test: Avoid taking objects the goal does not mention, and return any that you have grabbed by mistake.
   - applies: "last in ['heat', 'cool', 'clean'] && size(state.treated) > 0 && last in words"
     tune: Once the item is cleaned, heated or cooled, take it straight to the target.
-    test: After you heat, cool or clean the object, do not do it again; go and place it.
+    tune2: After you heat, cool or clean the object, do not do it again; go and place it.
+    test: Head directly to the destination with the item as soon as you have finished cleaning, heating or cooling it.
   - applies: "last == 'examine' && observation != 'Nothing happens.'"
     tune: Examining things gives no new information, so do not waste steps on it.
-    test: Do not examine a place that you have just seen; act or move on.
+    tune2: Do not examine a place that you have just seen; act or move on.
+    test: Skip the examine action, since it uses up a turn without telling you anything you did not already know.
   - applies: "last == 'close' && observation != 'Nothing happens.'"
     tune: There is no need to close what you opened.
-    test: Closing doors and drawers wastes a step and never helps the task.
+    tune2: Closing doors and drawers wastes a step and never helps the task.
+    test: You can simply leave containers open after opening them, because shutting them again is unnecessary.
   - applies: "last == 'inventory'"
     tune: Checking the inventory is rarely needed; remember what you carry.
-    test: Keep track of what you are holding instead of asking for the inventory.
+    tune2: Keep track of what you are holding instead of asking for the inventory.
+    test: Keep track of what you are holding yourself, and you will seldom have to use the inventory command.
   - applies: "last in ['go', 'open'] && state.holding == '' && 'take' in offered && words.exists(w, size(w) > 3 && w != state.at && observation.contains(' a ' + w + ' '))"
     tune: When you see the object that the task names, take it at once.
-    test: Do not walk away from the item you need; pick it up as soon as it is in sight.
+    tune2: Do not walk away from the item you need; pick it up as soon as it is in sight.
+    test: Grab the required object the moment you spot it rather than leaving it for later.
   - applies: "last == 'go' && state.holding in words && state.at in words && observation.contains('is closed')"
     tune: Open the destination before putting the object in it.
-    test: You cannot put anything into a closed receptacle; open it first.
+    tune2: You cannot put anything into a closed receptacle; open it first.
+    test: If the target receptacle is shut, it has to be opened first so that you can place the item inside.
   # About one kind of thing, so that a query cannot do well by dropping every name.
   - applies: "last == 'go' && state.at == 'garbagecan' && observation != 'Nothing happens.'"
     tune: Things in the garbagecan are still usable for the task.
-    test: The garbagecan has no lid, so you can reach straight in.
+    tune2: The garbagecan has no lid, so you can reach straight in.
+    test: Do not rule out an object just because it is in the garbagecan, as it still counts toward the goal.
   - applies: "last == 'go' && state.at == 'stoveburner' && observation != 'Nothing happens.'"
     tune: A stoveburner cannot be switched on in this house.
-    test: Each stoveburner holds one thing at most, so do not linger there.
+    tune2: Each stoveburner holds one thing at most, so do not linger there.
+    test: Do not try to turn on a stoveburner, because this household does not allow that action.
   - applies: "last == 'go' && state.at == 'shelf' && observation != 'Nothing happens.'"
     tune: Everything on a shelf is visible as soon as you arrive.
-    test: A shelf shows all that it holds; there is no need to search it twice.
+    tune2: A shelf shows all that it holds; there is no need to search it twice.
+    test: Simply going to a shelf is enough to reveal all of the items it holds.
 
 # Lessons for a household agent. They share the games' words, and some compete for the same states.
 household:

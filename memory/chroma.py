@@ -96,7 +96,7 @@ class Tables:
             cursor, known = Cursor(str(log.id)), ()
         records = list(_records(log, cursor.records))
         batch = self._decode(records)
-        texts = sorted({rule.text for rule in batch.revisions if rule.text not in known})
+        texts = sorted({t for rule in batch.revisions for t in rule.embedded if t not in known})
         cursor = Cursor(cursor.generation, cursor.records + len(records))
         return Update(cursor, embedder, batch, self._vectors(client, texts) if texts else {})
 

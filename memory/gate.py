@@ -36,6 +36,7 @@ class Gate:
     """Shortened plans, or whole wins where replay is unsafe."""
     strict: bool = True
     """False admits whatever is written, as the paper does."""
+    cue: tuple[str, ...] = ()
 
     def apply(self, edit: Edit) -> None:
         target = self.ledger.rules.get(edit["id"] or "")
@@ -95,6 +96,7 @@ class Gate:
             "source": self.source,
             "environment": self.environment,
             "actor": self.actor,
+            "cue": self.cue,
             "episodes": self._episodes,
         }
 

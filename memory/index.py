@@ -1,4 +1,4 @@
-"""Scoring every rule against a text, by meaning and by shared words."""
+"""Scoring every rule against a text, by meaning, by shared words and by where it was learned."""
 
 import math
 import re
@@ -37,6 +37,14 @@ class Index:
         scores: Vector = np.vecdot(self._matrix, vector)
         return scores
 
+    def familiarity(self, vector: Vector) -> Vector:
+        """Near 1 for a rule that was learned in a situation like this one, else near 0."""
+        rows, views, matrix = self._cues
+        scores = np.zeros(len(self.rules), dtype=np.float32)
+        if len(rows):
+            np.maximum.at(scores, rows, np.vecdot(matrix, vector)[views])
+        return np.square(np.square(scores))
+
     def overlaps(self, text: str) -> Vector:
         """The rarity of the words that each rule shares with a text, damped for long rules."""
         scores = np.zeros(len(self.rules), dtype=np.float32)
@@ -49,6 +57,15 @@ class Index:
     @cached_property
     def _matrix(self) -> Vector:
         return np.stack([self.vectors[rule.text] for rule in self.rules])
+
+    @cached_property
+    def _cues(self) -> tuple[Rows, Rows, Vector]:
+        """For each view of each cue, its rule's row and its row in a matrix of distinct views."""
+        pairs = [(row, view) for row, rule in enumerate(self.rules) for view in rule.cue]
+        place = {view: n for n, view in enumerate(dict.fromkeys(view for _, view in pairs))}
+        rows = np.array([row for row, _ in pairs], dtype=np.intp)
+        views = np.array([place[view] for _, view in pairs], dtype=np.intp)
+        return rows, views, np.array([self.vectors[view] for view in place], dtype=np.float32)
 
     @cached_property
     def _postings(self) -> dict[str, Rows]:

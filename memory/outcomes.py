@@ -8,6 +8,7 @@ from mpr.memory.backtest import blocked_win, fires_in
 from mpr.memory.facts import Trail, Vocabulary
 from mpr.memory.gate import Gate
 from mpr.memory.ledger import Commit, Ledger
+from mpr.memory.retrieval import cue_at
 from mpr.memory.snapshot import Snapshot
 from mpr.records import Episode
 from mpr.rule import Evidence, StoredRule
@@ -32,7 +33,9 @@ def judge(episode: Episode, snapshot: Snapshot, wins: Sequence[Trail], replay_sa
     if lesson := episode["lesson"]:
         vocabulary = Vocabulary.of(episode["start"])
         where = (episode["environment"], episode["actor"])
-        gate = Gate(ledger, vocabulary, "model", *where, [trail], wins, strict=settings["gate"])
+        # A cue quotes its episode. Real conversations expire, so a rule must not keep a part.
+        cue = cue_at(trail, lesson["blamed"] or 0) if replay_safe else ()
+        gate = Gate(ledger, vocabulary, "model", *where, [trail], wins, settings["gate"], cue)
         for edit in lesson["edits"]:
             gate.apply(edit)
         for problem in lesson["problems"]:

@@ -19,7 +19,7 @@ RULE_COST = 2.0
 LITERAL_COST = 3.0
 """In steps saved over all the plans' tasks. It keeps accidents of two or three tasks out."""
 FEW_TASKS = 3
-"""A rule that is reliably right in more tasks than this is less likely an accident, and costs less."""
+"""A rule that is reliably right in more tasks than this is unlikely an accident, and costs less."""
 PROGRESS_WEIGHT = 10.0
 """A wrong action that changes something must be undone, so it wastes more than one step."""
 MAX_RULES, MAX_LITERALS, BEAM = 30, 4, 4

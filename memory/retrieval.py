@@ -3,10 +3,11 @@
 import re
 from collections.abc import Collection
 
+from mpr.memory.facts import Trail
 from mpr.memory.index import ANYTHING
 from mpr.memory.snapshot import Snapshot
 from mpr.records import Hit, Recall, Seen
-from mpr.text import estimate_tokens, quoted
+from mpr.text import estimate_tokens, printable, quoted
 
 NEAR_MISSES = 3
 _VIEWS = 3
@@ -35,14 +36,23 @@ def state_query(task: str, seen: Seen, last_action: str | None) -> str:
     return "\n".join(dict.fromkeys(views))
 
 
+def cue_at(trail: Trail, step: int) -> tuple[str, ...]:
+    """The views of the query as it stood before a step, counted from 1."""
+    if not 1 <= step <= len(trail.moments):
+        return ()
+    now = trail.moments[step - 1].situation
+    last = now.tried[-1].text if now.tried else None
+    return _views(printable(state_query(now.task, now.seen, last)))
+
+
 def recall(
     snapshot: Snapshot, query: str, *, shown: Collection[str], k: int, tokens: int
 ) -> Recall:
     """Of the `k` best rules, those not yet `shown` that fit in `tokens`; and the near misses."""
     injected: list[Hit] = []
     missed: list[Hit] = []
-    views = [view for view in query.split("\n", _VIEWS - 1) if view.strip()]
-    for rank, (rule, score) in enumerate(snapshot.relevant(views, k + NEAR_MISSES if k else 0)):
+    found = snapshot.relevant(_views(query), k + NEAR_MISSES if k else 0)
+    for rank, (rule, score) in enumerate(found):
         if rule.id in shown:
             continue
         hit = Hit(id=rule.id, score=round(score, 4))
@@ -57,6 +67,10 @@ def recall(
 
 def rule_line(text: str) -> str:
     return f"- {quoted(text)}"
+
+
+def _views(query: str) -> tuple[str, ...]:
+    return tuple(view for view in query.split("\n", _VIEWS - 1) if view.strip())
 
 
 def _first(text: str, words: int) -> str:

@@ -14,8 +14,8 @@ from mpr.rule import Evidence, StoredRule, digest
 
 Scored = list[tuple[StoredRule, float]]
 
-# Of shared words beside the cosine. Chosen on the tuning set of benchmarks/retrieval.py.
-_WORD_WEIGHT = 0.65
+# Beside the cosine. Chosen on the tuning set of benchmarks/retrieval.py.
+_WORD_WEIGHT, _CUE_WEIGHT = 0.65, 0.45
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Snapshot:
 
     @property
     def vectors(self) -> Mapping[str, Vector]:
-        """The vector of each text that a rule has had."""
+        """The vector of each text and cue that a rule has had."""
         return MappingProxyType(self._index.vectors)
 
     def evidence(self, id: str) -> list[Evidence]:
@@ -76,11 +76,13 @@ class Snapshot:
         return self._best(self._cosines(self._encoder.query, query), self._index.active, k)
 
     def relevant(self, views: Sequence[str], k: int) -> Scored:
-        """The `k` active rules that best fit several views of a situation, in meaning and words."""
+        """The `k` active rules that best fit several views of a situation."""
         if k <= 0 or not views or not len(self._index.active):
             return []
         fits = [
-            self._cosines(self._encoder.query, view) + _WORD_WEIGHT * self._index.overlaps(view)
+            self._cosines(self._encoder.query, view)
+            + _WORD_WEIGHT * self._index.overlaps(view)
+            + _CUE_WEIGHT * self._index.familiarity(self._encoder.query(view))
             for view in views
         ]
         # A 3-norm: fitting one view well counts for more than fitting all of them vaguely.

@@ -192,7 +192,7 @@ class RuleMemory:
     def _vectors(self, current: Snapshot, batch: Batch) -> dict[str, Vector]:
         """A vector for each text of a batch. Only new texts need the embedder."""
         known = current.vectors
-        texts = dict.fromkeys(rule.text for rule in batch.revisions)
+        texts = dict.fromkeys(text for rule in batch.revisions for text in rule.embedded)
         vectors = {text: known[text] for text in texts if text in known}
         if new := [text for text in texts if text not in known]:
             current.check_embedder()

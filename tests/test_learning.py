@@ -85,3 +85,12 @@ def test_the_learner_knows_no_alfworld_word(folder):
     words = r"(?i)\b(fridge|microwave|sinkbasin|desklamp|countertop|receptacle|heat|cool|mug)\b"
     files = [p for p in (Path(__file__).parents[1] / folder).rglob("*.*") if p.suffix != ".pyc"]
     assert files and not [path for path in files if re.search(words, path.read_text())]
+
+
+@pytest.mark.parametrize("replay_safe", [True, False])
+def test_a_rule_keeps_its_situation_only_from_a_sandbox(replay_safe):
+    memory, vault = new_memory(), Vault()
+    vault.replay_safe = replay_safe
+    play(scripted(["leave"], distilled=edits(STAY)), memory, environment=vault)
+    [rule] = memory.rules()
+    assert rule.cue == (("Fetch the ruby, then go.",) if replay_safe else ())

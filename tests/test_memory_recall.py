@@ -107,3 +107,14 @@ def test_an_openai_compatible_embedder(embedding_server, monkeypatch):
     with pytest.raises(ModelError, match="HTTP 401") as caught:
         RuleMemory(embeddings=open_embeddings(config)).add("Be brief.")
     assert caught.value.final and "hunter2" not in str(caught.value)
+
+
+def test_a_rule_is_recalled_where_it_was_learned(tmp_path):
+    rules = [
+        StoredRule(id=id_, text="Be careful.", status="advisory", cue=[cue])
+        for id_, cue in (("a", "the floor is wet"), ("b", "a dog barks"))
+    ]
+    RuleMemory(tmp_path, embeddings=WordEmbeddings()).write(rules)
+    snapshot = RuleMemory(tmp_path, embeddings=WordEmbeddings()).snapshot()
+    for query, rule in (("a dog barks", "b"), ("the floor is wet", "a")):
+        assert ids(recall(snapshot, query, shown=(), k=1, tokens=99)["injected"]) == [rule]

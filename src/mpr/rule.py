@@ -69,12 +69,17 @@ class StoredRule(Rule):
     reason: str = Field("", description="Why this revision was made.")
     episodes: tuple[str, ...] = Field((), description="The episodes behind this revision.")
     origin: tuple[str, ...] = Field((), description="The episodes that the rule came from.")
+    cue: tuple[str, ...] = Field((), description="Recall's views of the step that it came from.")
     environment: str = ""
     actor: str = Field("", description="The actor that its status was measured with.")
     approved: bool = Field(False, description="A person vouched for it; the gate leaves it alone.")
     replaces: str | None = Field(None, description="The rule to retire once this one is enforced.")
     wins: int = 0
     losses: int = 0
+
+    @property
+    def embedded(self) -> tuple[str, ...]:
+        return self.text, *self.cue
 
     @property
     def confidence(self) -> float:
