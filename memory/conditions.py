@@ -1,7 +1,7 @@
 """CEL conditions: checked when they are written, and evaluated against facts."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from difflib import get_close_matches
 from functools import lru_cache
 from typing import Any
@@ -60,21 +60,37 @@ class Condition:
         self._shared = [path for path in self.paths if path[0] != "action"]
         self._own = [path[1:] for path in self.paths if path[0] == "action"]
         self._memo: dict[tuple[str, str], bool | None] = {}
+        self._parts = [condition(part) for part in _conjuncts(source)]
 
-    def test(self, situation: Situation, actions: Iterable[str]) -> list[bool | None]:
+    def test(self, situation: Situation, actions: Sequence[str]) -> list[bool | None]:
         """For each action: true, false, or None where the condition cannot be evaluated."""
+        if not self._parts:
+            return self._test_whole(situation, actions)
+        # A part reads less than the whole and is shared by rules, so it is nearly always known.
+        results: dict[str, bool | None] = dict.fromkeys(actions, True)
+        for part in self._parts:
+            for action, hit in zip(list(results), part.test(situation, list(results)), strict=True):
+                if hit is False:
+                    del results[action]
+                elif hit is None:
+                    results[action] = None
+            if not results:
+                break
+        return [results.get(action, False) for action in actions]
+
+    def _test_whole(self, situation: Situation, actions: Sequence[str]) -> list[bool | None]:
         shared = repr([_read(situation.facts, path) for path in self._shared])
         memo = self._memo if len(shared) <= _MEMO_KEY_LENGTH else {}
         if len(memo) > _MEMO_ENTRIES:
             memo = self._memo = {}
         results = []
-        for action in actions:
+        for action in actions if self._own else actions[:1]:
             about = situation.about(action)
             key = (shared, repr([_read(about, path) for path in self._own]))
             if key not in memo:
                 memo[key] = self._evaluate({**situation.facts, "action": about})
             results.append(memo[key])
-        return results
+        return results if self._own else results * len(actions)
 
     def values(self, situation: Situation, action: str) -> Facts:
         """What the condition read, by name: the explanation of its result."""
@@ -90,7 +106,7 @@ class Condition:
         return result if isinstance(result, bool) else None
 
 
-@lru_cache(maxsize=1024)
+@lru_cache(maxsize=4096)
 def condition(source: str) -> Condition:
     return Condition(source)
 
@@ -165,6 +181,22 @@ def _check_cost(code: str) -> None:
                 f"The condition nests over {MAX_DEPTH} brackets or {MAX_NESTED_LOOPS} loops. "
                 "Simplify it, or split the rule."
             )
+
+
+def _conjuncts(source: str) -> list[str]:
+    """The parts of `a && b && c`, or nothing if that is not the condition's outermost shape."""
+    masked = _LITERAL.sub(lambda found: " " * len(found[0]), source)
+    if "//" in source or "'''" in source or '"""' in source:
+        return []
+    depth, cuts = 0, [-2]
+    for token in re.finditer(r"&&|\|\||[?(\[{)\]}]", masked):
+        depth += (token[0] in "([{") - (token[0] in ")]}")
+        if not depth and token[0] in ("||", "?"):
+            return []
+        if not depth and token[0] == "&&":
+            cuts.append(token.start())
+    spans = zip(cuts, [*cuts[1:], len(source)], strict=True)
+    return [source[start + 2 : end].strip() for start, end in spans] if cuts[1:] else []
 
 
 def _paths(code: str) -> list[Path]:

@@ -1,5 +1,6 @@
 """Facts, and CEL conditions over them."""
 
+import cel
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -107,3 +108,29 @@ def test_any_text_is_refused_or_gives_a_truth_value(when):
     else:
         result = applies(rule(when), Situation.at_start(START), "give key 1 to cook 1")
         assert result in (True, False, None)
+
+
+TESTS = ["true", "step > 0", "task == 'a && b'", "'item' in action.named", "action.args.no == 1"]
+CONDITIONS = st.recursive(
+    st.sampled_from(TESTS),
+    lambda inner: st.builds(
+        str.format,
+        st.sampled_from(["{} && {}", "{} && {}", "{} || {}", "!({}) && ({})", "{} ? true : ({})"]),
+        inner,
+        inner,
+    ),
+    max_leaves=5,
+)
+
+
+@given(CONDITIONS)
+def test_evaluating_by_parts_gives_what_the_library_gives(source):
+    now, actions = Situation.at_start(START), ["give key 1 to cook 1", "give pen 1 to cook 1"]
+
+    def whole(action):
+        try:
+            return cel.evaluate(source, {**now.facts, "action": now.about(action)})
+        except Exception:
+            return None
+
+    assert condition(source).test(now, actions) == [whole(action) for action in actions]
