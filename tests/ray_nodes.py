@@ -15,6 +15,8 @@ OFFLINE = {
     "RAY_USAGE_STATS_ENABLED": "0",
     # A head node reports that statistics are off, unless this is no address.
     "RAY_USAGE_STATS_REPORT_URL": "nowhere",
+    # Ray lowers its workers' priority, and on a busy machine they take minutes to start.
+    "RAY_worker_niceness": "0",
     "RAY_AUTH_MODE": "token",
     "RAY_AUTH_TOKEN": secrets.token_hex(32),
 }

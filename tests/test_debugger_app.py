@@ -81,7 +81,7 @@ def test_a_fork_from_the_app_opens_beside_its_original(tmp_path):
         assert "Fork at step 1" in await user.press("f")
         assert "run the environment vault:Vault" in await user.press("x", "enter")
         assert "not on offer" in await user.press("enter")
-        both = await user.press("backspace", *"jump", "enter")
+        both = await user.press("backspace", *"wait", "enter")
         assert "first differ at step 1" in both and "chosen by you" in both
 
     async def reopened(user):

@@ -90,7 +90,8 @@ def rule_views(run: Run) -> dict[str, RuleView]:
             view = views.setdefault(rule.id, RuleView(record=[(rule.wins, rule.losses)]))
             view.revisions.setdefault(rule.revision, (rule, where))
         for id_, evidence in event.get("evidence", ()):
-            if id_ in views:
+            # As in the memory: an outcome counts once it is known, and if the rule was followed.
+            if id_ in views and evidence["won"] is not None and not evidence["shadow"]:
                 wins, losses = views[id_].record[-1]
                 views[id_].record.append((wins + evidence["won"], losses + (not evidence["won"])))
     order = list(STATUS_TONES)

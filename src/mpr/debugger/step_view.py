@@ -116,7 +116,8 @@ class StepView:
             yield line("offered", f"{len(offered)}: {listing(offered)}", "dim")
 
     def _acting(self, step: Step, told: set[str]) -> Iterator[Line]:
-        for id_ in (id_ for id_ in step["fired"] if id_ not in told):
+        # A `prefer` acts last and says the most about the choice, so it is shown first.
+        for id_ in (id_ for id_ in reversed(step["fired"]) if id_ not in told):
             yield from self.explained("fired", id_, "warn")
         for id_ in step["yielded"]:
             note = "Your choice came first." if step["by"] == "user" else "It left no action."
