@@ -1,4 +1,4 @@
-"""Runs the manual's first snippet as written, in a project with packages named like ours.
+"""Runs the README's snippet as written, in a project with packages named like ours.
 
 The model is a scripted server. Usage: python tests/middleware_snippet.py EMPTY_FOLDER
 """
@@ -20,7 +20,7 @@ OWN = ("nodes", "graphs", "memory")
 
 
 def snippet():
-    return re.search(r"```python\n(.*?)```", (ROOT / "docs/middleware.md").read_text(), re.S)[1]
+    return re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
 
 
 def run_snippet(project):

@@ -119,3 +119,11 @@ def test_the_command_line_trains_and_evaluates_and_never_shows_the_answer(tmp_pa
         p.read_text() for p in tmp_path.rglob("*.jsonl")
     )
     assert "ELEVEN" not in written and "TWELVE" not in written
+
+
+def test_a_question_has_one_id_however_its_accents_are_stored(tmp_path):
+    found = []
+    for accented in ("\u00e9", "e\u0301"):
+        (tmp_path / "q.csv").write_text(f"question,answer\nCaf{accented}?,yes\n", encoding="utf-8")
+        found.append(mpr.QuestionFile(tmp_path / "q.csv").tasks())
+    assert found[0] == found[1]

@@ -1,6 +1,7 @@
 """The `mpr` command. Its modules parse and print, and import the rest only when they run."""
 
 import sys
+from io import TextIOWrapper
 
 import typer
 
@@ -27,6 +28,8 @@ app.command()(doctor.doctor)
 
 def main() -> None:
     """Exit with 0 if the run completed, 1 if errors stopped it, 2 on bad input, 130 on Ctrl-C."""
+    if isinstance(sys.stdout, TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # The terminal may not know Unicode.
     try:
         app()
     except MprError as error:

@@ -79,7 +79,8 @@ def _question(values: dict[str, Any], where: str) -> Question:
 def _text(value: Any) -> str:
     if isinstance(value, bool):
         return json.dumps(value)
-    return "" if value is None else str(value).replace("\xa0", " ").strip()
+    text = "" if value is None else str(value)
+    return unicodedata.normalize("NFC", text).replace("\xa0", " ").strip()
 
 
 def _keyword(text: str) -> str:
