@@ -27,7 +27,7 @@ from mpr.runs.setup import Setup
 from mpr.settings import Schedule, Settings
 
 PACK = Path(__file__).parents[1] / "examples/packs/alfworld-model-written.yaml"
-TRAINING_GAMES, ROUNDS = 60, 4
+TRAINING_GAMES = 60
 KINDS = ("inverted", "over-general", "invented", "never true")
 SUPERSTITIONS = [
     ("prefer", "examine", "!action.recent"),
@@ -102,7 +102,6 @@ def gated(args, proposals, out):
         memory,
         actor_model="lexical",
         tasks=TRAINING_GAMES,
-        rounds=ROUNDS,
         mine=False,
         out=out / "train",
     )
@@ -123,17 +122,18 @@ def main():
     parser.add_argument("--data", help="The ALFWorld folder. Default: ALFWORLD_DATA.")
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--seeds", type=int, default=3, help="How many mixes.")
+    parser.add_argument("--seed", type=int, default=0, help="The first mix's.")
     parser.add_argument("--dev", action="store_true", help="Score on the other training games.")
     args = parser.parse_args()
     pack = read_pack(PACK).rules
     good = [Rule(**rule.model_dump(include=set(Rule.model_fields))) for rule in pack]
     good = [rule for rule in good if rule.executable]
-    print("clean", json.dumps(gated(args, good, args.out / "clean")), flush=True)
-    for seed in range(args.seeds):
+    for seed in range(args.seed, args.seed + args.seeds):
         mix, out = mixed(good, seed), args.out / f"mix-{seed}"
         everything = [StoredRule(id=str(n), source="model", **dict(r)) for n, r in enumerate(mix)]
         ungated = score(args, None, out / ("off-dev" if args.dev else "off-test"), everything)
         print(f"mix {seed}", json.dumps(gated(args, mix, out) | {"gate_off": ungated}), flush=True)
+    print("clean", json.dumps(gated(args, good, args.out / "clean")), flush=True)
 
 
 if __name__ == "__main__":

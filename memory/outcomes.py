@@ -101,6 +101,16 @@ def chance_above(rate: float, wins: int, losses: int) -> float:
     return sum(comb(n, k) * rate**k * (1 - rate) ** (n - k) for k in range(wins + 1))
 
 
+def benched(rule: StoredRule) -> bool:
+    """Whether retries have lost so often under a rule that they now go without it. It may only have
+    kept bad company, so it stays advisory. Mined rules are varied by exploration instead."""
+    return rule.source != "mined" and _poor(rule.wins, rule.losses)
+
+
+def _poor(wins: int, losses: int) -> bool:
+    return 1 - chance_above(POOR_RATE, wins, losses) >= SURE
+
+
 def _weigh(ledger: Ledger, rule: StoredRule, actor: str, review: bool) -> None:
     if rule.approved or not rule.active or not rule.executable:
         return
@@ -112,6 +122,6 @@ def _weigh(ledger: Ledger, rule: StoredRule, actor: str, review: bool) -> None:
     confirmed = len(won) >= TASKS_TO_PROMOTE and chance_above(0.5, len(won), len(lost)) >= SURE
     if rule.status == "advisory" and confirmed:
         promote(ledger, rule, record, list(won.values()), actor, review)
-    elif rule.status == "enforced" and 1 - chance_above(POOR_RATE, len(won), len(lost)) >= SURE:
+    elif rule.status == "enforced" and _poor(len(won), len(lost)):
         behind = tuple(lost.values())[:20]
         ledger.revise(rule, "demoted", record, status="advisory", episodes=behind)

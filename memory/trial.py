@@ -72,6 +72,9 @@ def contend(
         # Several harmful rules hide each other in play. Known wins expose them all at once.
         if suspects := _suspects(rules, wins):
             best = _without(best, suspects, play, winnable) or best
+        # So do those that block one kind of task, of which no win is known yet.
+        if len(blockers := _only_in_losses(best)) > 1:
+            best = _without(best, blockers, play, winnable) or best
         for _ in range(MAX_PASSES):
             before = best
             for rule in before.rules:
@@ -93,6 +96,14 @@ def _suspects(rules: Sequence[StoredRule], wins: Sequence[Trail]) -> list[Stored
             return suspects
         suspects.append(max(open_, key=lambda rule: gains[rule.id]))
         kept.remove(suspects[-1])
+
+
+def _only_in_losses(contender: Contender) -> list[StoredRule]:
+    results = contender.results.values()
+    ids = {id_ for result in results for id_ in result.evidence}
+    ids -= {id_ for result in results if result.won for id_ in result.evidence}
+    written = [rule for rule in contender.rules if rule.source != "mined" and not rule.approved]
+    return [rule for rule in written if rule.effect == "forbid" and rule.id in ids]
 
 
 def _without(

@@ -98,6 +98,7 @@ class Distiller:
             blind=episode["actor"] in CHOOSERS,
             max_steps=episode["settings"]["max_steps"],
             max_edits=MAX_EDITS,
+            local=self.chat.local,
         )
         step = lesson["blamed"] or len(episode["steps"])
         case = render(

@@ -34,7 +34,7 @@ def reflect(chat: Chat, episode: Episode, background: Background) -> Lesson:
 
     def prompt(steps: int) -> list[Message]:
         return [
-            Message(role="system", content=render("reflector")),
+            Message(role="system", content=render("reflector", local=chat.local)),
             Message(role="user", content=describe(episode, background, steps)),
         ]
 

@@ -7,6 +7,7 @@ from functools import cached_property
 
 from mpr.memory.facts import Situation
 from mpr.memory.guard import Guard, Policy, in_order
+from mpr.memory.outcomes import benched
 from mpr.memory.snapshot import Snapshot
 from mpr.nodes.state import AgentState
 from mpr.records import Shown
@@ -85,7 +86,7 @@ def policy_for(snapshot: Snapshot, settings: Settings, actor: str, retry: bool =
         if settings.review:
             return False
         if rule.status != "enforced":
-            return on_trial and rule.actor == actor
+            return on_trial and rule.actor == actor and not benched(rule)
         # What keeps a weak actor on track can hobble a strong one.
         return rule.effect == "forbid" or rule.actor in ("", actor) or settings.trust_rules
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from mpr.config import Config
 from mpr.environment import tasks_of
+from mpr.environments.alfworld import AlfWorld
 from mpr.environments.loading import EnvironmentSpec
 from mpr.errors import InputError
 from mpr.models.lexical import CHOOSERS
@@ -19,7 +20,7 @@ from mpr.settings import Schedule, Settings
 # Sized so that a 360M model on two CPU cores is done in a few minutes.
 ROOMS = "/small/"
 MODEL_GAMES, MODEL_STEPS = 2, 8
-LEXICAL_GAMES = 24
+LEXICAL_GAMES = 60
 TEST_GAMES, TEST_STEPS = 6, 20
 
 
@@ -29,6 +30,11 @@ class Stage:
     title: str
     request: Request
     out: Path
+
+
+def training_games() -> AlfWorld:
+    """Only a third of practice games are in small rooms."""
+    return AlfWorld.practice("train", 3 * LEXICAL_GAMES)
 
 
 def memory_of(out: Path) -> Path:
@@ -50,7 +56,7 @@ def stages(config: Config, out: Path) -> Iterator[Stage]:
         schedule = training_schedule(kit, rounds=rounds) if kit.can_learn else Schedule()
         return Request(setup, kit, tasks, schedule, resources)
 
-    practice = EnvironmentSpec(env="practice", training=True)
+    practice = EnvironmentSpec(env=f"{__name__}:training_games")
     if actor not in CHOOSERS:
         setup = Setup(practice, models, memory, Settings(max_steps=MODEL_STEPS, seed=seed))
         title = f"{actor} plays {MODEL_GAMES} games, reflects on each loss and writes rules"
