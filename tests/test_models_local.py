@@ -12,6 +12,7 @@ from mpr.errors import ContextOverflow, InputError, ModelError
 from mpr.models import local
 from mpr.models.chat import open_chat
 from mpr.models.convert import check_convertible
+from mpr.models.local import schema_grammar
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
@@ -86,3 +87,9 @@ def test_another_architecture_is_not_converted(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "qwen3"}')
     with pytest.raises(InputError, match="GGUF build"):
         check_convertible(tmp_path, "someone/model")
+
+
+def test_a_schemas_grammar_admits_no_other_keys():
+    inner = {"type": "object", "properties": {"a": {"const": 1}}, "required": ["a"]}
+    outer = {"type": "object", "properties": {"b": inner}, "required": ["b"]}
+    assert schema_grammar(outer).replace(" ", "").count('"additionalProperties":false') == 2

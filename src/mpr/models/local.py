@@ -96,4 +96,9 @@ def server_for(source: str) -> Server:
 def schema_grammar(schema: Json) -> str:
     from xllamacpp import json_schema_to_grammar
 
-    return str(json_schema_to_grammar(json.dumps(schema)))
+    # Left open, an object lets a small model add keys until the reply limit cuts it off.
+    def closed(part: Json) -> Json:
+        return {"additionalProperties": False, **part} if part.get("type") == "object" else part
+
+    strict = json.loads(json.dumps(schema), object_hook=closed)
+    return str(json_schema_to_grammar(json.dumps(strict)))
