@@ -23,7 +23,8 @@ def world():
         practice = AlfWorld.practice("test", 3)
         yield practice
         practice.close()
-        assert pool.shared_pool().workers[0].process is None
+        shared = pool.shared_pool()
+        assert not any(each.process for each in shared.workers + shared.translators)
 
 
 def episode(world, index, steps, halfway=lambda: None):
@@ -69,6 +70,20 @@ def test_a_dead_worker_is_replaced_and_ctrl_c_is_ignored(world):
     assert worker.process is not first
 
 
+def test_a_game_being_translated_holds_up_no_other(world):
+    expected = [episode(world, index, 5) for index in (0, 1, 2)]  # Game 0 is dropped again.
+    translator = pool.shared_pool().translators[0].process
+    translator.send_signal(signal.SIGSTOP)
+    with ThreadPoolExecutor(1) as threads:
+        waiting = threads.submit(episode, world, 0, 5)
+        try:
+            assert episode(world, 2, 5) == expected[2]
+            assert not waiting.done()
+        finally:
+            translator.kill()
+        assert waiting.result() == expected[0]
+
+
 def test_a_worker_that_hangs_twice_is_a_fault(world, monkeypatch):
     session = world.open(world.tasks()[0].id)
     session.reset()
@@ -94,12 +109,12 @@ def test_the_host_never_imports_the_engine_and_its_death_ends_the_workers(tmp_pa
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, script], text=True, **pipes) as host:
         assert host.stdout.readline() == "set()\n"
-        (worker,) = psutil.Process(host.pid).children()
+        workers = psutil.Process(host.pid).children()
         host.kill()
     deadline = time.monotonic() + 10
-    while alive(worker) and time.monotonic() < deadline:
+    while any(map(alive, workers)) and time.monotonic() < deadline:
         time.sleep(0.05)
-    assert not alive(worker)
+    assert workers and not any(map(alive, workers))
 
 
 def alive(process):

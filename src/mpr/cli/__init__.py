@@ -8,6 +8,7 @@ import typer
 from mpr.cli import data, demo, doctor, experiment, play, rules, view
 from mpr.cli.output import note
 from mpr.errors import InputError, MprError
+from mpr.process import collect_less_often
 
 app = typer.Typer(
     help="An agent that turns its failures into readable, executable, tested rules.",
@@ -28,6 +29,7 @@ app.command()(doctor.doctor)
 
 def main() -> None:
     """Exit with 0 if the run completed, 1 if errors stopped it, 2 on bad input, 130 on Ctrl-C."""
+    collect_less_often()
     if isinstance(sys.stdout, TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # The terminal may not know Unicode.
     try:

@@ -1,9 +1,11 @@
 """What differs between a LangChain object, an OpenAI-compatible server and the local model."""
 
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from langchain_core.language_models import BaseChatModel
-from langchain_core.messages import AIMessage
+from langchain_core.messages import AIMessage, BaseMessage, convert_to_messages
+from langchain_core.runnables import RunnableConfig
 from pydantic import SecretStr, ValidationError
 
 from mpr.errors import InputError
@@ -18,6 +20,9 @@ LOCAL_REPLY_TOKENS = 512
 
 # Servers differ on these, and a reply is still of use without them.
 _OPTIONAL = ("temperature", "seed", "grammar", "structured_outputs")
+# Keeps our calls out of the message stream of a host's graph.
+_HIDDEN = RunnableConfig(tags=["nostream"])
+_KEPT_MESSAGES, _KEPT_LENGTH = 4096, 2000
 
 
 class Request(NamedTuple):
@@ -60,7 +65,8 @@ class Backend:
         return self._accepted({name: value for name, value in wanted.items() if name in fields})
 
     def invoke(self, client: BaseChatModel, messages: list[Message], options: Json) -> AIMessage:
-        return _call(client.model_copy(update=options) if options else client, messages)
+        client = client.model_copy(update=options) if options else client
+        return client.invoke([_message(**each) for each in messages], _HIDDEN)
 
     def drop_refused(self, error: Exception, options: Json) -> bool:
         """Stop sending the optional parameters that an error names. True if there were any."""
@@ -121,6 +127,14 @@ class OpenAIBackend(Backend):
             "extra_body": self._accepted(body) | self.config.extra_body
         }
 
+    def invoke(self, client: BaseChatModel, messages: list[Message], options: Json) -> AIMessage:
+        # Our own client changes no message, so a growing prompt can reuse its earlier ones.
+        turns = [
+            (_kept_message if len(each["content"]) <= _KEPT_LENGTH else _message)(**each)
+            for each in messages
+        ]
+        return client.invoke(turns, _HIDDEN, **options)
+
     def _constraints(self, request: Request) -> Json:
         if not (request.choices and self.config.base_url):
             return {}
@@ -176,7 +190,9 @@ def open_backend(model: str | ModelConfig | BaseChatModel) -> Backend:
     return kind(config, clients.remote_client(config))
 
 
-def _call(client: BaseChatModel, messages: list[Message]) -> AIMessage:
+def _message(role: str, content: str) -> BaseMessage:
     # A lone surrogate, which JSON from a tool can hold, cannot be sent as UTF-8.
-    turns = [(m["role"], m["content"].encode(errors="replace").decode()) for m in messages]
-    return client.invoke(turns, {"tags": ["nostream"]})
+    return convert_to_messages([(role, content.encode(errors="replace").decode())])[0]
+
+
+_kept_message = lru_cache(maxsize=_KEPT_MESSAGES)(_message)

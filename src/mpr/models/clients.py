@@ -47,6 +47,15 @@ class BoundedClient(openai.DefaultHttpxClient):
 class CompatibleChat(ChatOpenAI):
     """Keeps the reasoning field, where some servers put the whole answer."""
 
+    def _get_request_payload(self, input_: Any, **options: Any) -> dict[str, Any]:
+        payload = super()._get_request_payload(input_, **options)
+        # The SDK checks each message against its types at each call, which costs more than the
+        # rest of a step. It passes `extra_body` on as it is, and the same request is sent.
+        if "messages" in payload:
+            body = {"messages": payload["messages"], **(payload.get("extra_body") or {})}
+            payload |= {"messages": [], "extra_body": body}
+        return payload
+
     def _create_chat_result(
         self, response: Any, generation_info: dict[str, Any] | None = None
     ) -> ChatResult:

@@ -19,6 +19,10 @@ def parameters(path: str) -> Any:
     # The prompts of other roles and episodes wait here while they are not in the one slot.
     params.cache_ram_mib = 1024
     params.cpuparams.n_threads = params.cpuparams_batch.n_threads = _threads()
+    if all(device["name"] == "CPU" for device in xllamacpp.get_device_info()):
+        # On a CPU, flash attention doubles the time of a step that adds only a few tokens.
+        params.flash_attn_type = xllamacpp.llama_flash_attn_type.LLAMA_FLASH_ATTN_TYPE_DISABLED
+        params.n_ubatch = 128
     params.ui = params.endpoint_slots = params.warmup = False
     params.verbosity = 1
     return params

@@ -13,7 +13,7 @@ from typing import Any
 
 from alfworld.agents.utils.misc import Demangler
 from fast_downward import Operator
-from textworld.envs.pddl.logic import Atom, GameLogic
+from textworld.envs.pddl.logic import Atom
 from textworld.generator.game import EntityInfo
 from textworld.logic import Placeholder, Proposition, State, Type, TypeHierarchy, Variable
 
@@ -55,8 +55,8 @@ class _View(State):  # type: ignore[misc]
 class Game:
     def __init__(self, file: GameFile, library: Any) -> None:
         self.library = library
-        self._logic = GameLogic(domain=file.domain, grammar=file.grammar)
-        translation = translate(file, self._logic, library)
+        self._logic, self._goal = shortcuts.shared_logic(file.grammar)
+        translation = translate(file)
         self._logic.types = TypeHierarchy()
         for name, parents in translation.types.items():
             self._logic.types.add(Type(name, parents))
@@ -156,6 +156,7 @@ class Game:
             "entity_infos": self._entities,
         }
         text: str = self._logic.grammar.derive(rule, context)
+        text = text.replace(shortcuts.GOAL_MARK, self._goal)
         self._derived[rule, operator] = text, tuple(view.read.items())
         return text
 

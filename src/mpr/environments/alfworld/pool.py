@@ -10,6 +10,7 @@ import tempfile
 import threading
 from contextlib import suppress
 from importlib.util import find_spec
+from queue import LifoQueue
 from typing import Any
 from weakref import WeakSet
 
@@ -143,10 +144,23 @@ class Pool:
 
     def __init__(self, size: int, games: int = MAX_GAMES) -> None:
         self.workers = [Worker(games // size) for _ in range(size)]
+        self.translators = [Worker(0) for _ in range(size)]
+        self._idle: LifoQueue[Worker] = LifoQueue()
+        for translator in self.translators:
+            self._idle.put(translator)
         self.users: WeakSet[object] = WeakSet()
         self._homes: dict[str, Worker] = {}
         self._waiting = dict.fromkeys(self.workers, 0)
         self._lock = threading.Lock()
+
+    def translate(self, game: str) -> None:
+        """A game's first load takes as long as 200 steps. Done apart, it holds up no other game."""
+        if game not in self._homes:
+            translator = self._idle.get()
+            try:
+                translator.ask({"op": "translate", "path": game})
+            finally:
+                self._idle.put(translator)
 
     def ask(self, game: str, request: dict[str, Any]) -> dict[str, Any]:
         with self._lock:
@@ -165,7 +179,7 @@ class Pool:
         if not self.users:
             with self._lock:
                 self._homes.clear()
-            for worker in self.workers:
+            for worker in self.workers + self.translators:
                 worker.stop()
 
     def _make_room(self) -> Worker:
@@ -193,7 +207,8 @@ def shared_pool() -> Pool:
 
 def _end_workers() -> None:
     """Takes no lock: at exit, a daemon thread may hold one for ever."""
-    for worker in shared_pool().workers:
+    pool = shared_pool()
+    for worker in pool.workers + pool.translators:
         if process := worker.process:
             process.kill()
             process.wait()

@@ -21,6 +21,7 @@ class GameSession:
 
     def reset(self) -> Observation:
         self._history = []
+        shared_pool().translate(self._game["path"])
         turn = self._ask(None)
         self._tracker = Tracker(self._commands, turn["text"])
         last_line = turn["text"].rstrip().rpartition("\n")[2]

@@ -1,7 +1,9 @@
 """Removes repeated work from TextWorld and Fast Downward. Runs only inside a worker."""
 
+import re
 import struct
 import tempfile
+from copy import copy
 from functools import lru_cache
 from importlib import import_module
 from pathlib import Path
@@ -10,7 +12,12 @@ from typing import Any
 import fast_downward
 from fast_downward import interface
 from textworld.envs.pddl import textgen
+from textworld.envs.pddl.logic import GameLogic
 from textworld.logic import Rule
+
+GOAL_MARK = "MPR_GOAL"
+# Plain words only, which the grammar passes on as they are.
+_GOAL = re.compile(r'(?<="Your task is to: )\w+(?: \w+)*(?=\.?")')
 
 
 def install() -> None:
@@ -34,6 +41,20 @@ def _shallow(value: Any) -> Any:
         twin.__dict__.update(value.__dict__)
         return twin
     return value
+
+
+def shared_logic(grammar: str) -> tuple[Any, str]:
+    """Games' grammars differ only in their goal. So one is parsed with `GOAL_MARK` in its place,
+    and this returns a copy of it, and the words that the mark stands for."""
+    goals = _GOAL.findall(grammar)
+    if len(goals) != 1 or GOAL_MARK in grammar:
+        return copy(_parsed(grammar)), GOAL_MARK
+    return copy(_parsed(_GOAL.sub(GOAL_MARK, grammar))), goals[0]
+
+
+@lru_cache(maxsize=4)
+def _parsed(grammar: str) -> Any:
+    return GameLogic(domain="", grammar=grammar)
 
 
 def forget_facts() -> None:

@@ -1,4 +1,7 @@
-"""A game's PDDL as Fast Downward grounds it, kept on disk by content. Runs only inside a worker."""
+"""A game's PDDL as Fast Downward grounds it, kept on disk by content. Runs only inside a worker.
+
+It does without TextWorld, so that a worker that only translates starts at once.
+"""
 
 import gc
 import hashlib
@@ -8,11 +11,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import version
-from typing import Any
-from unittest.mock import patch
+from pathlib import Path
 
 import fast_downward
-from textworld.envs.pddl.logic import PddlState
 
 from mpr.cache import cache_dir, write_whole
 from mpr.environments.alfworld.games import GameFile
@@ -33,15 +34,26 @@ class Translation:
     """The facts at the start, each a predicate and its arguments."""
 
 
-def translate(game: GameFile, logic: Any, library: Any) -> Translation:
-    content = json.dumps([_FORMAT, _versions(), game.domain, game.problem]).encode()
-    path = cache_dir() / "translations" / f"{hashlib.sha256(content).hexdigest()}.json.zz"
+def translate(game: GameFile) -> Translation:
+    path = _path(game)
     with suppress(OSError, ValueError, TypeError, zlib.error):  # Missing or damaged: make it again.
         return Translation(**json.loads(zlib.decompress(path.read_bytes())))
-    translation = _translate(game, logic, library)
+    translation = _translate(game)
     with suppress(OSError):  # A cache that cannot be written only costs time.
         write_whole(path, zlib.compress(json.dumps(vars(translation)).encode(), 1))
     return translation
+
+
+def prepare(game: GameFile) -> None:
+    """Leave the translation on disk. A fault is reported later, by the worker that plays."""
+    with suppress(Exception, SystemExit):
+        if not _path(game).exists():
+            translate(game)
+
+
+def _path(game: GameFile) -> Path:
+    content = json.dumps([_FORMAT, _versions(), game.domain, game.problem]).encode()
+    return cache_dir() / "translations" / f"{hashlib.sha256(content).hexdigest()}.json.zz"
 
 
 @cache
@@ -49,26 +61,25 @@ def _versions() -> list[str]:
     return [version("textworld"), version("fast-downward-textworld")]
 
 
-def _translate(game: GameFile, logic: Any, library: Any) -> Translation:
-    stock = fast_downward.pddl2sas
-
-    def once(domain: str, problem: str, verbose: bool, optimize: bool = False) -> Any:
-        """The optimised translation serves only the planner, which is never run."""
-        return (None, "") if optimize else stock(domain, problem)
-
+def _translate(game: GameFile) -> Translation:
+    """Of TextWorld's two translations, only this one is needed: the other serves the planner."""
     gc.disable()  # The translator makes many objects, and collecting them as it goes is slow.
     try:
-        with patch.object(fast_downward, "pddl2sas", once):
-            state = PddlState(library, game.problem, logic)
+        task, sas = fast_downward.pddl2sas(game.domain, game.problem)
     finally:
         gc.enable()
+    # The other entries are costs, distances and each object's equality with itself.
+    atoms = (each for each in task.init if getattr(each, "predicate", "=") != "=")
+    types: dict[str, list[str]] = {}
+    for kind in task.types:
+        types.setdefault(kind.name, list(kind.supertype_names))
     return Translation(
-        sas=state.sas,
-        types={kind.name: list(kind.parents) for kind in logic.types},
-        objects=state.name2type,
+        sas=sas,
+        types=types,
+        objects={each.name: each.type_name for each in task.objects},
         parameters={
-            name: [(each.name.strip("?"), each.type_name) for each in action.parameters]
-            for name, action in state._actions.items()
+            action.name: [(each.name.strip("?"), each.type_name) for each in action.parameters]
+            for action in task.actions
         },
-        facts=sorted([fact.name, *fact.names] for fact in state.facts),
+        facts=[list(fact) for fact in sorted({(atom.predicate, *atom.args) for atom in atoms})],
     )

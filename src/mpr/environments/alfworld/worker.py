@@ -9,15 +9,22 @@ import signal
 import sys
 import threading
 import time
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from mpr.environments.alfworld.games import read_game
 from mpr.environments.alfworld.practice import parse_id
 from mpr.errors import InputError
+from mpr.process import collect_less_often
 from mpr.text import one_line
+
+if TYPE_CHECKING:
+    from mpr.environments.alfworld.engine import Engine
 
 
 def main() -> None:
+    collect_less_often()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_exit_with, args=(int(sys.argv[1]),), daemon=True).start()
     # The engine prints, from C++ too, so replies get a descriptor of their own.
@@ -37,18 +44,29 @@ def main() -> None:
 
 
 def _handlers(capacity: int) -> dict[str, Any]:
-    from mpr.environments.alfworld.engine import Engine
-    from mpr.environments.alfworld.generator import generate
+    """Each imports only what it needs."""
 
-    engine = Engine(capacity)
+    @cache
+    def engine() -> "Engine":
+        from mpr.environments.alfworld.engine import Engine
+
+        return Engine(capacity)
 
     def play(path: str, version: str, history: list[str], command: str | None) -> dict[str, Any]:
-        return engine.game(Path(path), version).play(tuple(history), command)
+        return engine().game(Path(path), version).play(tuple(history), command)
 
     def practice(task: str) -> dict[str, Any]:
-        return generate(parse_id(task), engine).as_json()
+        from mpr.environments.alfworld.generator import generate
 
-    return {"play": play, "practice": practice}
+        return generate(parse_id(task), engine()).as_json()
+
+    def translate(path: str) -> dict[str, Any]:
+        from mpr.environments.alfworld.translation import prepare
+
+        prepare(read_game(Path(path)))
+        return {}
+
+    return {"play": play, "practice": practice, "translate": translate}
 
 
 def _exit_with(host: int) -> None:
