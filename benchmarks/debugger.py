@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from importlib import import_module
 from pathlib import Path
 
 ATTEMPTS = 5
@@ -41,7 +42,10 @@ def write_run(folder: Path, episodes: int) -> Path:
 
 async def measure(path: Path, began: float) -> None:
     """In a new process, so that starting Python and importing count."""
-    import mpr.cli  # noqa: F401
+    from mpr.process import collect_less_often
+
+    import_module("mpr.cli")
+    collect_less_often()  # As the command does.
     from mpr.debugger.app import Debugger
     from mpr.debugger.run_view import RunView
 
