@@ -8,12 +8,13 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import pytest
-from faulty import VAULT, learned, lines, played, served, teacher
+from faulty import RULES, VAULT, learned, lines, played, served, teacher
 from forked import Command, wait_for
 from ray_nodes import OFFLINE, Nodes
 from scripted import ScriptedServer
 from test_memory_faults import ChromaServer
 
+from mpr import Rule, RuleMemory
 from mpr.runs.folder import Run
 
 needs_ray = pytest.mark.skipif(not find_spec("ray"), reason="needs the ray extra")
@@ -88,6 +89,36 @@ def test_a_node_dies_and_chroma_restarts_and_the_result_is_that_of_one_machine(
     assert keys == {"Bearer key-of-node-0", "Bearer key-of-node-1"}
     assert played(spread / "run") == played(alone / "run")
     assert expected["rules"] and learned(chroma.url) == learned(alone / "memory")
+
+
+@needs_ray
+def test_an_experiment_gives_the_results_of_one_machine(tmp_path, cluster, chroma):
+    (tmp_path / "protocol.toml").write_text(
+        "one_pool = true\ntrain_tasks = 3\ntest_tasks = 2\nrounds = 1\n"
+        'methods = ["ours", "given"]\n'
+        '[arms.given]\nrules = "pack"\npath = "pack.yaml"\nenforce_pack = true\n'
+    )
+    pack = RuleMemory()
+    pack.add(Rule(**RULES[1]))
+    pack.export_pack(tmp_path / "pack.yaml")
+    with ScriptedServer(teacher) as server:
+        flags = ["experiment", "protocol.toml", *VAULT, *served(server), "--workers=2"]
+        alone = Command(tmp_path, *flags, "--out=alone").summary()
+        shared = [*flags, "--memory", chroma.url]
+        spread = on_ray(cluster, tmp_path, *shared, "--out=spread").summary()
+        calls = len(server.requests)
+        assert Command(tmp_path, *shared, "--out=spread").summary() == spread
+        assert len(server.requests) == calls
+        refusals = {
+            "was begun with --ray": Command(tmp_path, *flags, "--out=spread"),
+            "Go on without --ray": on_ray(cluster, tmp_path, *shared, "--out=alone"),
+            "Pass --memory http": on_ray(cluster, tmp_path, *flags, "--out=new"),
+        }
+        for fix, command in refusals.items():
+            assert command.wait().code == 2 and fix in command.err
+    assert alone["rules"] and not (tmp_path / "new").exists()
+    for run in ("training/ours", "test/ours", "test/given"):
+        assert played(tmp_path / "spread/seed-0" / run) == played(tmp_path / "alone/seed-0" / run)
 
 
 @needs_ray

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 app = Typer()
 
 # A recorded command ends up in published tables, so it holds no address and no private path.
-_PLACEHOLDERS = {"base_url": "URL", "data": "DIR", "memory": "MEMORY"}
+_PLACEHOLDERS = {"base_url": "URL", "data": "DIR", "memory": "MEMORY", "ray": "ADDRESS"}
 _NOT_RECORDED = ("protocol", "out", "json", "dry_run", "no_play", "reply_cache")
 
 
@@ -46,7 +46,9 @@ def experiment(
     timeout: o.Timeout = None,
     env: o.Env = None,
     data: o.Data = None,
-    memory: Annotated[str | None, Option(help='For arms with rules = "memory".')] = None,
+    memory: Annotated[
+        str | None, Option(help='For arms with rules = "memory". With --ray: a Chroma server.')
+    ] = None,
     namespace: o.Namespace = None,
     max_tokens: o.MaxTokens = None,
     max_cost: o.MaxCost = None,
@@ -62,6 +64,7 @@ def experiment(
         Path | None, Option(help="The experiment's folder. Naming it again resumes it.")
     ] = None,
     json: o.Json = False,
+    ray: o.Ray = None,
 ) -> None:
     """Play methods over seeds under one protocol, and compare them."""
     flags = dict(locals())

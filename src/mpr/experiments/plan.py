@@ -47,6 +47,8 @@ class Plan:
     parts: list[Part]
     skipped: dict[str, str]
     """Methods that do not apply, with the reason."""
+    ray: str | None = None
+    """From the flag alone, since it moves the experiment's memories to a server."""
 
 
 def make_plan(name: str, flags: Mapping[str, Any]) -> Plan:
@@ -80,7 +82,7 @@ def make_plan(name: str, flags: Mapping[str, Any]) -> Plan:
         study = Part("training", "", Method(), models, shared, train, known, protocol.rounds)
         exam = Part("test", "", Method(), models, shared, test, unseen, protocol.attempts)
         parts += _parts(methods, study, exam, config, name == "paper")
-    return Plan(name, protocol, config, parts, skipped)
+    return Plan(name, protocol, config, parts, skipped, flags.get("ray"))
 
 
 def split_tasks(

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from mpr.experiments import folder
+from mpr.experiments.memories import Memories
 from mpr.experiments.methods import METHODS, RETRY_TEMPERATURE
 from mpr.experiments.placebo import placebo_rules, rule_tokens
 from mpr.experiments.plan import Part, Plan
@@ -13,6 +14,7 @@ from mpr.experiments.sources import blank_memory, describe_rules, given_memories
 from mpr.memory.store import RuleMemory
 from mpr.models.budget import Budget
 from mpr.nodes.kit import Kit
+from mpr.runs.cluster import RayPlayer
 from mpr.runs.folder import HEADER, Run
 from mpr.runs.journal import RunJournal
 from mpr.runs.runner import Resources, Watcher, play_run, run_header, training_schedule
@@ -48,6 +50,7 @@ class _Player:
     def __init__(self, plan: Plan, out: Path, command: str, watch: Watch) -> None:
         self.plan, self.config, self.out = plan, plan.config, out
         self.command, self.watch = command, watch
+        self.memories = Memories(plan, out)
         self.given = given_memories(plan)
         self.budget = Budget(self.config.max_tokens, self.config.max_cost)
         folder.claim(out, plan)
@@ -76,26 +79,26 @@ class _Player:
             if (summary := summarize(journal.run)).complete:
                 return summary
         # The budget is left out: it already holds what this run spent before.
-        resources = Resources(self.config.workers or 1)
+        resources = Resources(self.config.workers or 1, player=self._ray if self.plan.ray else None)
         with self.watch(kit) as watcher:
             return play_run(setup, kit, part.tasks, schedule, path, resources, watcher)
+
+    def _ray(self, setup: Setup, kit: Kit, resources: Resources) -> RayPlayer:
+        assert self.plan.ray
+        return RayPlayer(self.plan.ray, setup, kit, replace(resources, budget=self.budget))
 
     def _setup(self, part: Part) -> Setup:
         memory: RuleMemory | MemorySpec | None = None
         setup = Setup(part.environment, part.models, None, part.settings, self.config.reply_cache)
         if part.settings.learn == "rules":
-            memory = self._trained(part, part.name, frozen=False)
+            memory = self.memories.trained(part.settings.seed, part.name, frozen=False)
         elif part.method.training:
-            memory = self._trained(part, part.method.training, frozen=True)
+            memory = self.memories.trained(part.settings.seed, part.method.training, frozen=True)
         elif part.method.placebo_for:
             return self._with_placebo(setup, part)
         elif part.method.rules != "none":
-            memory = self.given[part.name]
+            memory = self.memories.reachable(self.given[part.name])
         return replace(setup, memory=memory)
-
-    def _trained(self, part: Part, training: str, frozen: bool) -> MemorySpec:
-        path = folder.memory_path(self.out, part.settings.seed, training)
-        return MemorySpec(str(path), embedder=self.config.embedder, frozen=frozen)
 
     def _with_placebo(self, setup: Setup, part: Part) -> Setup:
         real = self.needs(part)
@@ -103,7 +106,7 @@ class _Player:
         tokens, memory = rule_tokens(Run(real)), blank_memory(self.config)
         rules = [memory.add(text) for text in placebo_rules(tokens)]
         settings = part.settings.but(recall_rules=max(1, len(rules)), recall_tokens=tokens)
-        return replace(setup, memory=memory, settings=settings)
+        return replace(setup, memory=self.memories.reachable(memory), settings=settings)
 
     def _schedule(self, part: Part, kit: Kit, earlier: Run | None) -> Schedule:
         if part.settings.learn != "rules":
