@@ -46,6 +46,17 @@ def test_a_bare_name_needs_no_key_and_is_not_sent_openais(monkeypatch):
     assert KEY not in str(server.headers[0])
 
 
+def test_a_model_of_the_responses_api_gets_a_request_that_its_sdk_takes(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    with ScriptedServer(in_turn(Fault(401, "Wrong key."))) as server:
+        monkeypatch.setenv("OPENAI_API_BASE", server.url)
+        monkeypatch.setenv("OPENAI_BASE_URL", server.url)
+        with pytest.raises(ModelError):
+            open_chat("openai:gpt-5-pro").ask(HELLO, seed=7, max_tokens=9)
+    (request,) = server.requests
+    assert request["max_output_tokens"] == 9 and "seed" not in request
+
+
 def test_the_openai_prefix_sends_its_key_and_the_configured_limit(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY + "\n")
     with ScriptedServer(in_turn("yes")) as server:

@@ -45,7 +45,7 @@ class BoundedClient(openai.DefaultHttpxClient):
 
 
 class CompatibleChat(ChatOpenAI):
-    """Keeps the reasoning field, where some servers put the whole answer."""
+    """Sends a request with less work, and keeps the reasoning field, which may hold the answer."""
 
     def _get_request_payload(self, input_: Any, **options: Any) -> dict[str, Any]:
         payload = super()._get_request_payload(input_, **options)
@@ -54,6 +54,8 @@ class CompatibleChat(ChatOpenAI):
         if "messages" in payload:
             body = {"messages": payload["messages"], **(payload.get("extra_body") or {})}
             payload |= {"messages": [], "extra_body": body}
+        else:
+            payload.pop("seed", None)  # The Responses API, which some models need, has none.
         return payload
 
     def _create_chat_result(
