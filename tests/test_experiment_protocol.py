@@ -40,7 +40,8 @@ def test_the_local_model_example_guards_and_helps_every_arm_alike(shared):
     flags = {"model": "local", "data": shared / "alfworld"}
     parts = make_plan(str(EXAMPLES / "local-model.toml"), flags).parts
     assert [len(part.tasks) for part in parts] == [60] * 4
-    assert all(p.settings.guard and p.settings.show_actions and p.settings.constrain for p in parts)
+    assert all(p.settings.guard and p.settings.constrain for p in parts)
+    assert len({p.settings.show_actions for p in parts}) == 1
 
 
 def test_overlap_is_refused():

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -27,9 +28,13 @@ def print_json(value: Any) -> None:
 
 
 def print_table(title: str, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    table = Table(title=Text(printable(title), "bold") if title else None, title_justify="left")
+    cells = [[Text(printable(str(cell))) for cell in row] for row in rows]
+    heading = Text(printable(title), "bold") if title else None
+    table = Table(title=heading, title_justify="left", box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0))
     for column in columns:
         table.add_column(Text(printable(column)), overflow="fold")
-    for row in rows:
-        table.add_row(*(Text(printable(str(cell))) for cell in row))
+    # A short name is of no use once it is broken over two lines.
+    table.columns[0].no_wrap = all(row[0].cell_len <= out.width // 4 for row in cells)
+    for row in cells:
+        table.add_row(*row)
     out.print(table)

@@ -47,7 +47,7 @@ def tables(results: Results) -> list[Table]:
         _costs(scores),
         Table(
             "Paired tests, on tasks solved at any attempt",
-            ["method", "against", "better/worse/tied", "difference, points", "p (Holm)"],
+            ["method", "against", "better/worse/tied", "lead, points", "p (Holm)"],
             [[pair.method, pair.against, *_verdict(pair)] for pair in results.pairs],
         ),
         _equal_budget(results),
@@ -161,7 +161,7 @@ def _equal_budget(results: Results) -> Table:
     ]
     columns = ["method", "it spent", "retry spent", "retry's attempts", "retry solved, %"]
     title = f"Against plain retry at an equal budget, in {UNITS[results.unit]} a task"
-    return Table(title, [*columns, "difference, points", "p (Holm)"], rows)
+    return Table(title, [*columns, "lead, points", "p (Holm)"], rows)
 
 
 def _verdict(pair: Pair) -> list[str]:
