@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any
 
 from mpr.memory.facts import Facts, Trail
+from mpr.text import with_article
 
 MIN_TASKS = 2
 CUE_PURITY = 0.8
@@ -104,7 +105,8 @@ def action_literals(
     for (role, kind), tasks in sorted(Counter(each[1:] for each in taken).items()):
         if tasks >= MIN_TASKS:
             cel = f"action.kinds.{role} == {_cel(kind)}"
-            literals.append(Literal(cel, f"the {role} is a {kind}", partial(_is, role, kind), True))
+            words = f"the {role} is {with_article(kind)}"
+            literals.append(Literal(cel, words, partial(_is, role, kind), True))
     return literals
 
 

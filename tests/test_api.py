@@ -142,7 +142,8 @@ def test_episodes_from_threads_and_from_a_second_agent_share_one_folder(tmp_path
     ("call", "message"),
     [
         (lambda: mpr.build_agent(Vault, "lexical"), r"Make an instance: Vault\(\)"),
-        (lambda: mpr.build_agent("practice", "lexical"), "lacks the methods"),
+        (lambda: mpr.build_agent("practice", "lexical"), "a str, which lacks the methods"),
+        (lambda: mpr.build_agent(7, "lexical"), "an int, which lacks the methods"),
         (lambda: mpr.build_agent(Vault(), "lexical", only=()), "Unknown setting `only`"),
         (lambda: mpr.build_agent(Vault(), "lexical", max_steps=0), "max_steps"),
         (lambda: mpr.build_agent(Vault(), "lexical").invoke({"task": "opal"}), "opal-0"),

@@ -10,6 +10,8 @@ from vault import Vault
 import mpr
 from mpr.environment import traits_of
 from mpr.environments.sessions import Sessions
+from mpr.memory.facts import Trail
+from mpr.memory.literals import action_literals
 from mpr.memory.plans import shorten
 from mpr.runs.folder import Run
 
@@ -48,6 +50,15 @@ def test_the_miner_lifts_the_lexical_actor_with_no_model(tmp_path):
     for rule in memory.rules("enforced"):
         assert rule.source == "mined" and rule.actor == "lexical" and rule.episodes
         assert rule.text.startswith(("Prefer ", "Do not "))
+
+
+@pytest.mark.parametrize(("gem", "room", "words"), [("ruby", 1, "a ruby"), ("opal", 2, "an opal")])
+def test_a_mined_rule_gives_a_kind_its_article(gem, room, words):
+    visit = Vault().open(f"{gem}-0")
+    start = visit.reset().model_dump()
+    moves = [(a, visit.step(a).model_dump()) for a in (f"enter room {room}", f"grab {gem} 1")]
+    plans = [Trail.walk(task, task, start, moves) for task in ("one", "two")]
+    assert f"the object is {words}" in [each.words for each in action_literals("grab", plans, ())]
 
 
 def test_a_solved_task_is_not_played_again(tmp_path):

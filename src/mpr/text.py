@@ -34,6 +34,11 @@ def quoted(text: str, limit: int | None = None) -> str:
     return untagged(one_line(text, limit))
 
 
+def with_article(noun: str) -> str:
+    """`a desk` or `an armchair`, going by the first letter."""
+    return f"{'an' if noun.lower().startswith(tuple('aeiou')) else 'a'} {noun}"
+
+
 def estimate_tokens(text: str) -> int:
     """A little above what common tokenizers give for English, without needing one."""
     return (len(text.encode(errors="replace")) + 2) // 3

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from mpr.environment import Environment, Observation, Session, Task, Traits, traits_of
 from mpr.errors import InputError
 from mpr.syntax import Syntax
-from mpr.text import one_line
+from mpr.text import one_line, with_article
 
 TASKS_CHECKED, STEPS_CHECKED = 3, 8
 T = TypeVar("T")
@@ -41,8 +41,9 @@ def require_environment(value: Any, what: str = "The environment") -> Environmen
     if isinstance(value, type):
         raise InputError(f"{what} is a class. Make an instance: {value.__name__}().")
     if not all(callable(getattr(value, name, None)) for name in ("tasks", "open")):
+        found = with_article(type(value).__name__)
         raise InputError(
-            f"{what} is a {type(value).__name__}, which lacks the methods tasks() and open(task). "
+            f"{what} is {found}, which lacks the methods tasks() and open(task). "
             "Give it both, or use mpr.ToolEnvironment or mpr.QuestionFile."
         )
     try:
@@ -102,7 +103,8 @@ class _Walk:
         where = f"{call} of task {self.task!r}"
         seen = _called(where, make)
         if not isinstance(seen, Observation):
-            raise InputError(f"{where} returned a {type(seen).__name__}, not an mpr.Observation.")
+            found = with_article(type(seen).__name__)
+            raise InputError(f"{where} returned {found}, not an mpr.Observation.")
         try:
             json.dumps(seen.state, allow_nan=False)
         except (TypeError, ValueError) as error:

@@ -10,7 +10,7 @@ from mpr.environment import Environment, Observation, Session, Traits
 from mpr.errors import EnvironmentFault, InputError, MprError
 from mpr.models.faults import redact
 from mpr.records import Move, Seen, Step
-from mpr.text import one_line
+from mpr.text import one_line, with_article
 
 MAX_OPEN = 256
 T = TypeVar("T")
@@ -107,8 +107,9 @@ def _guarded(call: Callable[[], T]) -> T:
 def _seen(call: Callable[[], Observation]) -> Seen:
     observation = _guarded(call)
     if not isinstance(observation, Observation):
+        found = with_article(type(observation).__name__)
         raise InputError(
-            f"The environment returned a {type(observation).__name__}, not an mpr.Observation. "
+            f"The environment returned {found}, not an mpr.Observation. "
             "Run mpr.check_environment on it."
         )
     return cast(Seen, observation.model_dump(mode="json", exclude_defaults=True))

@@ -12,6 +12,7 @@ from langchain_core.runnables.config import var_child_runnable_config
 from mpr.errors import InputError
 from mpr.middleware.episodes import Verdict
 from mpr.middleware.learner import logged
+from mpr.text import with_article
 
 Judgement = bool | Verdict | None
 Evaluator = Callable[[list[AnyMessage]], Judgement | Awaitable[Judgement]]
@@ -54,6 +55,6 @@ def _read(answer: Any) -> Verdict | None:
         case (bool() as passed, str() as comment):
             return passed, comment
     raise InputError(
-        f"The evaluator returned a {type(answer).__name__}. Return True, False, "
+        f"The evaluator returned {with_article(type(answer).__name__)}. Return True, False, "
         '(False, "what went wrong"), or None for no verdict.'
     )
