@@ -24,10 +24,12 @@ if TYPE_CHECKING:
 
 FORMAT = 1
 _PAGE = 1000
-# Each opening replays the rows that its index has not saved, so save often. Nobody searches `log`.
-_LOG_INDEX: Any = {"hnsw": {"sync_threshold": 100, "max_neighbors": 4, "ef_construction": 4}}
+# Each opening replays the rows that its index has not saved, so save often.
+SAVE_EVERY = 100
+# Nobody searches `log`.
+_LOG_INDEX: Any = {"hnsw": {"sync_threshold": SAVE_EVERY, "max_neighbors": 4, "ef_construction": 4}}
 # Vectors are of unit length, so this is the cosine, and they come back bit for bit.
-_TEXT_INDEX: Any = {"hnsw": {"space": "ip", "sync_threshold": 100}}
+_TEXT_INDEX: Any = {"hnsw": {"space": "ip", "sync_threshold": SAVE_EVERY}}
 
 
 @dataclass(frozen=True)

@@ -8,19 +8,26 @@ import tempfile
 import threading
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 from mpr.errors import InputError, MprError, StorageError
 from mpr.memory.chroma import FORMAT, Update, Work, check_format, client_settings, key_of
+from mpr.memory.undo import (
+    DATABASE,
+    INDEX_FOLDERS,
+    Undo,
+    copy_store,
+    may_save_index,
+    remove_store,
+    store_files,
+)
 from mpr.text import one_line
 
 LOCK_SECONDS = 120
 
 _MARKER = "mpr-memory.json"
-_DATABASE = "chroma.sqlite3"
-_INDEX_FOLDERS = "????????-????-????-????-????????????"
 _HEADER = struct.Struct("<iQQQQ")
 _SPARE_BYTES = 8_000_000
 # A first opening from several threads at once can raise.
@@ -53,15 +60,19 @@ class Folder:
             if self._frozen:
                 return self._read_copy(work)
             with self._locked():
-                update = _open(self._home, work) if (self._home / _DATABASE).exists() else Update()
+                self._undo().roll_back()
+                update = _open(self._home, work) if (self._home / DATABASE).exists() else Update()
                 self._seen = self._stamp()
                 return update
 
-    def write(self, work: Work, size: int) -> Update:
+    def write(self, work: Work, size: int, rows: int) -> Update:
         with self._faults("write to"):
             self._is_memory()
             self._root.mkdir(parents=True, exist_ok=True)
             with self._locked():
+                self._undo().roll_back()
+                if guarded := may_save_index(self._home, rows):
+                    size += sum(file.stat().st_size for file in store_files(self._home))
                 # Chroma's index files are not written atomically: never start without room.
                 if shutil.disk_usage(self._root).free < _SPARE_BYTES + size:
                     raise OSError("the disk is full")
@@ -69,7 +80,8 @@ class Folder:
                     _replace(self._root / _MARKER, json.dumps({"format": FORMAT}) + "\n")
                 self._home.mkdir(parents=True, exist_ok=True)
                 _replace(self._home / "stamp", uuid.uuid4().hex)
-                update = _open(self._home, work)
+                with self._undo().guarding() if guarded else nullcontext():
+                    update = _open(self._home, work)
                 self._seen = self._stamp()
                 return update
 
@@ -78,10 +90,9 @@ class Folder:
             if not self._is_memory():
                 return
             with self._locked():
-                for file in [self._home / "stamp", *sorted(self._home.glob(_DATABASE + "*"))]:
-                    file.unlink(missing_ok=True)
-                for index in self._home.glob(_INDEX_FOLDERS):
-                    shutil.rmtree(index)
+                (self._home / "stamp").unlink(missing_ok=True)
+                remove_store(self._home)
+                self._undo().discard()
                 if self._home != self._root and self._home.exists():
                     shutil.rmtree(self._home)
                 self._seen = None
@@ -91,6 +102,9 @@ class Folder:
             return (self._home / "stamp").read_bytes()
         except (FileNotFoundError, NotADirectoryError):
             return b""
+
+    def _undo(self) -> Undo:
+        return Undo(self._home, self._stamp())
 
     def _is_memory(self) -> bool:
         """False where a memory could be made. Anything else that is there is refused."""
@@ -121,13 +135,10 @@ class Folder:
         """Chroma writes even when it only reads."""
         with tempfile.TemporaryDirectory(prefix="mpr-frozen-") as scratch:
             with self._held_still():
-                if not (self._home / _DATABASE).exists():
+                source = self._undo().whole()
+                if not (source / DATABASE).exists():
                     return Update()
-                files = [*self._home.glob(_DATABASE + "*"), *self._home.glob(_INDEX_FOLDERS + "/*")]
-                for file in files:
-                    target = scratch / file.relative_to(self._home)
-                    target.parent.mkdir(exist_ok=True)
-                    shutil.copyfile(file, target)
+                copy_store(source, Path(scratch))
             return _open(Path(scratch), work)
 
     @contextmanager
@@ -184,7 +195,7 @@ def _open(path: Path, work: Work) -> Update:
         with client:
             return work(client)
     finally:
-        for header in path.glob(_INDEX_FOLDERS + "/header.bin"):
+        for header in path.glob(INDEX_FOLDERS + "/header.bin"):
             _scrub(header)
 
 

@@ -47,7 +47,7 @@ class Server:
                 "Check the address and that `chroma run` is up, then repeat the command."
             ) from None
 
-    def write(self, work: Work, size: int) -> Update:
+    def write(self, work: Work, size: int, rows: int) -> Update:
         return self.read(work)
 
     def purge(self) -> None:

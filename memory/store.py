@@ -89,7 +89,7 @@ class RuleMemory:
                 return self._read(client)
 
             size = _RECORD_BYTES * len(batch.revisions) + 1000 * len(batch.evidence)
-            self._apply(self._place.write(append, size))
+            self._apply(self._place.write(append, size, len(vectors) + 1))
 
     def similarity(self, a: str, b: str) -> float:
         """The cosine between two texts."""

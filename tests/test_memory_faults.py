@@ -20,7 +20,7 @@ import pytest
 from langchain_core.embeddings import DeterministicFakeEmbedding
 
 from mpr.errors import InputError, StorageError
-from mpr.memory import server
+from mpr.memory import folder, server
 from mpr.memory.store import RuleMemory
 from mpr.rule import Evidence, StoredRule
 
@@ -117,6 +117,62 @@ def test_a_killed_writer_leaves_whole_batches_and_no_lock(tmp_path):
         found = memory_at(tmp_path, frozen=True).rules()
         assert len(found) % 40 == 0 and len(found) > 40 * n
         assert all(rule.wins == 1 for rule in found)
+
+
+def die_while_an_index_is_saved(location):
+    """The files as at that moment: a new index, half of its metadata, and the old database."""
+    [metadata] = location.glob("*/index_metadata.pickle")
+    before = {file: file.read_bytes() for file in (metadata, location / "chroma.sqlite3")}
+    opened = folder._open
+
+    def torn(path, work):
+        opened(path, work)
+        for file, data in before.items():
+            file.write_bytes(data[: len(data) // 2] if file == metadata else data)
+        signal.raise_signal(signal.SIGKILL)
+
+    memory = memory_at(location)
+    memory.rules()
+    folder._open = torn
+    memory.write(rules("lost", 40))
+
+
+@pytest.fixture
+def torn_memory(tmp_path):
+    for name, count in (("saved", 120), ("unsaved", 80)):
+        memory_at(tmp_path).write(rules(name, count))
+    assert exit_code(started(die_while_an_index_is_saved, tmp_path)) == -signal.SIGKILL
+    return tmp_path
+
+
+def test_a_kill_while_an_index_is_saved_loses_only_that_write(torn_memory):
+    assert len(memory_at(torn_memory, frozen=True).rules()) == 200
+    memory_at(torn_memory).write(rules("later", 40))
+    assert len(memory_at(torn_memory).rules()) == 240
+    assert not list(torn_memory.glob(".undo*"))
+
+
+def test_a_purge_takes_a_killed_writers_copy_too(torn_memory):
+    memory_at(torn_memory).purge()
+    assert {file.name for file in torn_memory.iterdir()} <= {"mpr-memory.json", ".lock"}
+
+
+def test_every_write_that_saves_an_index_is_guarded(tmp_path, monkeypatch):
+    memory, opened, saves = memory_at(tmp_path), folder._open, []
+
+    def saved():
+        return {file.read_bytes() for file in tmp_path.glob("*/index_metadata.pickle")}
+
+    def watched(path, work):
+        before, update = saved(), opened(path, work)
+        if saved() != before:
+            saves.append(bool(list(tmp_path.glob(".undo-*"))))
+        return update
+
+    monkeypatch.setattr(folder, "_open", watched)
+    for n in range(101):
+        memory.write(rules(f"{n}-", 3))
+    assert len(saves) == 3 and all(saves)
 
 
 def write_with_no_room(location):
