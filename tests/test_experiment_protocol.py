@@ -41,7 +41,8 @@ def test_the_local_model_example_guards_and_helps_every_arm_alike(shared):
     parts = make_plan(str(EXAMPLES / "local-model.toml"), flags).parts
     assert [len(part.tasks) for part in parts] == [60] * 4
     assert all(p.settings.guard and p.settings.constrain for p in parts)
-    assert len({p.settings.show_actions for p in parts}) == 1
+    assert [p.settings.show_actions for p in parts] == [False] * 4
+    assert [p.settings.stop_when_stuck for p in parts] == [False, True, True, True]
 
 
 def test_overlap_is_refused():
