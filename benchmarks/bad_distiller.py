@@ -18,8 +18,8 @@ from langchain_core.language_models import SimpleChatModel
 import mpr
 from mpr.environment import tasks_of
 from mpr.environments.alfworld import AlfWorld
-from mpr.memory.edits import MAX_EDITS
-from mpr.memory.packs import read_pack
+from mpr.memory.learning.edits import MAX_EDITS
+from mpr.memory.store.packs import read_pack
 from mpr.rule import Rule, StoredRule
 from mpr.runs.runner import play_run
 from mpr.runs.selection import select_tasks

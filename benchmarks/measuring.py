@@ -19,7 +19,7 @@ import psutil
 from mpr.errors import MprError
 from mpr.rule import StoredRule
 
-sys.path.append(str(Path(__file__).parent.parent / "tests"))
+sys.path.append(str(Path(__file__).parent.parent / "tests" / "support"))
 
 CONDITIONAL_RULES = 50
 _ACTIONS = ["take", "open", "close", "examine", "go"]

@@ -16,10 +16,10 @@ from pathlib import Path
 from ruamel.yaml import YAML
 
 from mpr.environments.alfworld.world import AlfWorld
-from mpr.memory.conditions import condition
-from mpr.memory.facts import Situation, words_of
-from mpr.memory.retrieval import recall, state_query
-from mpr.memory.store import RuleMemory
+from mpr.memory.recall.retrieval import recall, state_query
+from mpr.memory.rules.conditions import condition
+from mpr.memory.rules.facts import Situation, words_of
+from mpr.memory.store.memory import RuleMemory
 from mpr.rule import StoredRule
 
 DATA = YAML(typ="safe").load(Path(__file__).with_name("retrieval_lessons.yaml"))

@@ -14,10 +14,10 @@ from langgraph.graph import START, StateGraph
 from langgraph.types import Checkpointer
 
 from mpr.graphs.unbounded import Graph, unbounded
-from mpr.nodes.course import Course, TrainingOutput, TrainingState
-from mpr.nodes.rounds import begin, commit, line_up, play, review
 from mpr.nodes.state import Update
-from mpr.nodes.study import study
+from mpr.nodes.training.course import Course, TrainingOutput, TrainingState
+from mpr.nodes.training.rounds import begin, commit, line_up, play, review
+from mpr.nodes.training.study import study
 
 Next = Literal["line_up", "finish"]
 

@@ -3,7 +3,7 @@
 from random import Random
 
 from mpr.errors import ContextOverflow, InputError, ModelError
-from mpr.memory.guard import Guard
+from mpr.memory.rules.guard import Guard
 from mpr.models.chat import Chat
 from mpr.models.lexical import CHOOSERS
 from mpr.models.replies import read_action

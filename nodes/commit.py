@@ -1,8 +1,8 @@
 """The `commit` node: pass the edits through the gate, then write them with the outcome."""
 
-from mpr.memory.facts import Trail
-from mpr.memory.outcomes import judge
-from mpr.memory.plans import shorten
+from mpr.memory.learning.outcomes import judge
+from mpr.memory.mining.plans import shorten
+from mpr.memory.rules.facts import Trail
 from mpr.nodes.kit import Kit
 from mpr.nodes.state import AgentState, Update
 from mpr.records import Episode

@@ -3,11 +3,11 @@
 import json
 from dataclasses import dataclass
 
-from mpr.memory.edits import MAX_EDITS, edits_schema, read_edits
-from mpr.memory.facts import ACTION_FACTS, FACTS, Trail, Vocabulary, words_of
-from mpr.memory.gate import CLOSE, opposed
-from mpr.memory.guard import in_order
-from mpr.memory.snapshot import Snapshot
+from mpr.memory.learning.edits import MAX_EDITS, edits_schema, read_edits
+from mpr.memory.learning.gate import CLOSE, opposed
+from mpr.memory.rules.facts import ACTION_FACTS, FACTS, Trail, Vocabulary, words_of
+from mpr.memory.rules.guard import in_order
+from mpr.memory.store.snapshot import Snapshot
 from mpr.models.chat import Chat
 from mpr.models.lexical import CHOOSERS
 from mpr.models.replies import read_json

@@ -2,7 +2,7 @@
 
 import time
 
-from mpr.memory.signals import cycle_length, signals_of
+from mpr.memory.learning.signals import cycle_length, signals_of
 from mpr.nodes.kit import Kit
 from mpr.nodes.state import AgentState, Job, Update
 from mpr.records import Episode, Outcome

@@ -7,10 +7,10 @@ from functools import cached_property
 
 from mpr.environment import Environment, Traits, tasks_of, traits_of
 from mpr.environments.sessions import Sessions
-from mpr.memory.facts import Trail
-from mpr.memory.ledger import Commit
-from mpr.memory.snapshot import Snapshot
-from mpr.memory.store import RuleMemory
+from mpr.memory.learning.ledger import Commit
+from mpr.memory.rules.facts import Trail
+from mpr.memory.store.memory import RuleMemory
+from mpr.memory.store.snapshot import Snapshot
 from mpr.models.chat import Chat
 from mpr.nodes.stage import Stage, Stages
 from mpr.nodes.state import AgentState

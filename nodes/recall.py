@@ -1,6 +1,6 @@
 """The `recall` node: retrieve rules for the task at the start, and for the state at each step."""
 
-from mpr.memory import retrieval
+from mpr.memory.recall import retrieval
 from mpr.nodes.kit import Kit
 from mpr.nodes.stage import shown
 from mpr.nodes.state import AgentState, Update

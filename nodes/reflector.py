@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from mpr.errors import ContextOverflow, ModelError
-from mpr.memory.facts import goal_of
-from mpr.memory.signals import ungrounded
+from mpr.memory.learning.signals import ungrounded
+from mpr.memory.rules.facts import goal_of
 from mpr.models.chat import Chat
 from mpr.models.replies import read_json
 from mpr.nodes.asking import ask, render

@@ -5,7 +5,7 @@ from typing import Any
 
 from langgraph.types import interrupt
 
-from mpr.memory.store import RuleMemory
+from mpr.memory.store.memory import RuleMemory
 from mpr.nodes.kit import Kit
 from mpr.nodes.state import AgentState, Update
 from mpr.records import Decision

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from mpr.memory.facts import Situation
-from mpr.memory.guard import Guard, Policy, in_order
-from mpr.memory.outcomes import benched
-from mpr.memory.snapshot import Snapshot
+from mpr.memory.learning.outcomes import benched
+from mpr.memory.rules.facts import Situation
+from mpr.memory.rules.guard import Guard, Policy, in_order
+from mpr.memory.store.snapshot import Snapshot
 from mpr.nodes.state import AgentState
 from mpr.records import Shown
 from mpr.rule import StoredRule

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from mpr.environment import Traits
-from mpr.memory.retrieval import rule_line
+from mpr.memory.recall.retrieval import rule_line
 from mpr.nodes.asking import render
 from mpr.nodes.state import AgentState
 from mpr.records import Message, Recall, Seen, Shown, Try

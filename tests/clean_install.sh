@@ -14,5 +14,5 @@ uv build --quiet --wheel --out-dir dist source
 uv venv --quiet --python '>=3.11' venv
 uv pip install --quiet --python venv/bin/python --only-binary :all: dist/*.whl
 mkdir project
-venv/bin/python source/tests/middleware_snippet.py project
+venv/bin/python source/tests/support/middleware_snippet.py project
 venv/bin/mpr rules list --memory project/rules

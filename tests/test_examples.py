@@ -1,9 +1,10 @@
 import re
 import subprocess
 import sys
-from pathlib import Path
 
-EXAMPLES = Path(__file__).parent.parent / "examples"
+from places import ROOT
+
+EXAMPLES = ROOT / "examples"
 
 
 def run(name, folder):

@@ -3,16 +3,15 @@
 import inspect
 import json
 import pkgutil
-from pathlib import Path
 
 import pytest
 import typer.main
+from places import ROOT
 
 from mpr.cli import app
 from mpr.config import load_config
 from mpr.studio import Studio
 
-ROOT = Path(__file__).parent.parent
 RELEASED = json.loads((ROOT / "tests/samples/surface.json").read_text())
 
 

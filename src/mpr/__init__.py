@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from mpr.environments.checker import check_environment
     from mpr.environments.questions import QuestionFile
     from mpr.environments.tools import ToolEnvironment
-    from mpr.memory.store import RuleMemory
+    from mpr.memory.store.memory import RuleMemory
     from mpr.middleware import RuleMiddleware
     from mpr.rule import Rule
 
@@ -33,7 +33,7 @@ _MODULES = {
     "Observation": "mpr.environment",
     "QuestionFile": "mpr.environments.questions",
     "Rule": "mpr.rule",
-    "RuleMemory": "mpr.memory.store",
+    "RuleMemory": "mpr.memory.store.memory",
     "RuleMiddleware": "mpr.middleware",
     "ToolEnvironment": "mpr.environments.tools",
     "build_agent": "mpr.api",

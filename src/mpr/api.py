@@ -10,7 +10,7 @@ from mpr.environments.checker import require_environment
 from mpr.errors import InputError
 from mpr.graphs.agent import agent_graph
 from mpr.graphs.unbounded import Graph
-from mpr.memory.store import RuleMemory
+from mpr.memory.store.memory import RuleMemory
 from mpr.models.budget import Budget
 from mpr.nodes.state import AgentOutput
 from mpr.runs.recording import Recording, agent_header

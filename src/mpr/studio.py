@@ -19,9 +19,9 @@ from mpr.graphs.agent import agent_graph
 from mpr.graphs.training import training_graph
 from mpr.graphs.unbounded import Graph
 from mpr.models.budget import Budget
-from mpr.nodes.course import Course, TrainingState
 from mpr.nodes.kit import Kit
 from mpr.nodes.state import AgentOutput, AgentState, Update
+from mpr.nodes.training.course import Course, TrainingState
 from mpr.rule import digest
 from mpr.runs.journal import RunJournal
 from mpr.runs.players import LocalPlayer

@@ -11,8 +11,8 @@ from mpr.errors import InputError
 from mpr.text import one_line
 
 if TYPE_CHECKING:
-    from mpr.memory.facts import Vocabulary
-    from mpr.memory.store import RuleMemory
+    from mpr.memory.rules.facts import Vocabulary
+    from mpr.memory.store.memory import RuleMemory
     from mpr.rule import StoredRule
 
 app = typer.Typer(help="Read and edit the rules in a memory.", no_args_is_help=True)
@@ -104,8 +104,8 @@ def add(
     data: Data = None,
 ) -> None:
     """State a rule of your own. A `forbid` is a constraint that never yields."""
-    from mpr.memory.conditions import check_rule
-    from mpr.memory.curation import make_rule
+    from mpr.memory.rules.conditions import check_rule
+    from mpr.memory.store.curation import make_rule
 
     # An unset shell variable must not turn a narrow rule into a broad one.
     if any(value is not None and not value.strip() for value in (action, when)):
@@ -158,7 +158,7 @@ def import_pack(
     data: Data = None,
 ) -> None:
     """Add a pack's rules, all or none. Without --enforce they only advise."""
-    from mpr.memory.packs import read_pack
+    from mpr.memory.store.packs import read_pack
 
     store, pack = _open(memory, namespace, create=True), read_pack(file)
     vocabulary = _vocabulary(env, data, pack.rules)
@@ -179,7 +179,7 @@ def check(
     as_json: Json = False,
 ) -> None:
     """Report rules that are invalid, conflict, or never fire."""
-    from mpr.memory.audit import audit
+    from mpr.memory.learning.audit import audit
     from mpr.runs.folder import Run
 
     snapshot = _open(memory, namespace, frozen=True).snapshot()
@@ -201,7 +201,7 @@ def purge(
     namespace: Namespace = None,
 ) -> None:
     """Delete a namespace's rules, history, evidence and recorded conversations for good."""
-    from mpr.middleware.conversations import Conversations, beside
+    from mpr.conversations.store import Conversations, beside
 
     store = _open(memory, namespace)
     what = f"{_rules(len(store.rules()))} of the namespace {store.namespace!r} in {store.location}"
@@ -222,8 +222,8 @@ def _open(
 ) -> "RuleMemory":
     """Only the commands that may create a memory add text to it, so only they need an embedder."""
     from mpr.config import load_config
-    from mpr.memory.embedding import open_embeddings
-    from mpr.memory.store import RuleMemory
+    from mpr.memory.recall.embedding import open_embeddings
+    from mpr.memory.store.memory import RuleMemory
 
     config = load_config({"memory": memory, "namespace": namespace})
     if config.memory is None:

@@ -39,4 +39,4 @@ class Debugger(App[None]):
 
     def _warm_up(self) -> None:
         """Once the run is on the screen, so that the first step with a condition does not lag."""
-        self.run_worker(lambda: import_module("mpr.memory.conditions"), thread=True)
+        self.run_worker(lambda: import_module("mpr.memory.rules.conditions"), thread=True)

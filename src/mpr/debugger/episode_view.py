@@ -19,7 +19,7 @@ from mpr.debugger.lines import (
 )
 from mpr.debugger.step_view import StepView, exchange, had_no_effect
 from mpr.errors import InputError
-from mpr.memory.facts import Situation, goal_of
+from mpr.memory.rules.facts import Situation, goal_of
 from mpr.records import Call, Decision, Edit, Message, Try, calls_of, prompts_of
 from mpr.runs.folder import Run, row_of
 from mpr.text import one_line

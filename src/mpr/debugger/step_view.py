@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from mpr.debugger.lines import Line, Section, Tone, count, filled, line, logic, section, spent
 from mpr.errors import InputError
-from mpr.memory.facts import Situation
+from mpr.memory.rules.facts import Situation
 from mpr.records import Call, Json, Message, Recall, Shown, Step, Try, add_usage
 from mpr.rule import Rule
 
@@ -142,7 +142,7 @@ class StepView:
         if shown is None or shown["when"] is None:
             return None
         # CEL takes a third of the time to open a run, if it is imported up front.
-        from mpr.memory.conditions import applies, condition, matching
+        from mpr.memory.rules.conditions import applies, condition, matching
 
         rule = Rule.model_construct(text="", action=shown["action"], when=shown["when"])
         situation = self.situation

@@ -6,7 +6,7 @@ from uuid import uuid4
 from mpr.errors import InputError
 from mpr.experiments.folder import memory_path, write_file
 from mpr.experiments.plan import Plan
-from mpr.memory.store import RuleMemory
+from mpr.memory.store.memory import RuleMemory
 from mpr.runs.setup import MemorySpec
 
 NAMESPACE = "namespace.txt"

@@ -3,7 +3,7 @@
 from itertools import count
 from statistics import fmean
 
-from mpr.memory.retrieval import rule_line
+from mpr.memory.recall.retrieval import rule_line
 from mpr.records import Episode
 from mpr.runs.folder import Run
 from mpr.text import estimate_tokens

@@ -11,7 +11,7 @@ from mpr.experiments.methods import METHODS, RETRY_TEMPERATURE
 from mpr.experiments.placebo import placebo_rules, rule_tokens
 from mpr.experiments.plan import Part, Plan
 from mpr.experiments.sources import blank_memory, describe_rules, given_memories
-from mpr.memory.store import RuleMemory
+from mpr.memory.store.memory import RuleMemory
 from mpr.models.budget import Budget
 from mpr.nodes.kit import Kit
 from mpr.runs.cluster import RayPlayer

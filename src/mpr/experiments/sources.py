@@ -7,8 +7,8 @@ from pathlib import Path
 from mpr.config import Config
 from mpr.errors import InputError
 from mpr.experiments.plan import Part, Plan
-from mpr.memory.embedding import open_embeddings
-from mpr.memory.store import RuleMemory
+from mpr.memory.recall.embedding import open_embeddings
+from mpr.memory.store.memory import RuleMemory
 from mpr.rule import StoredRule
 from mpr.runs.setup import MemorySpec
 

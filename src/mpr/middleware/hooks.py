@@ -20,17 +20,17 @@ from langchain_core.messages import AIMessage, ToolMessage
 from langgraph.runtime import Runtime
 from langgraph.types import Command
 
+from mpr.conversations.redaction import Redactor
+from mpr.conversations.store import Conversations, beside
 from mpr.errors import InputError
-from mpr.memory.store import RuleMemory
-from mpr.middleware import checks, guidance, turn
-from mpr.middleware.arguments import received, roles_of
-from mpr.middleware.conversations import Conversations, beside
-from mpr.middleware.episodes import Verdict, episode_of
-from mpr.middleware.evaluation import Evaluator, aevaluate, detached, evaluate
-from mpr.middleware.learner import Learner, logged
-from mpr.middleware.redaction import Redactor
-from mpr.middleware.tenants import Namespace, Tenants
-from mpr.middleware.turn import RuleState, State, Turn
+from mpr.live import checks, guidance, turn
+from mpr.live.arguments import received, roles_of
+from mpr.live.episodes import Verdict, episode_of
+from mpr.live.evaluation import Evaluator, aevaluate, detached, evaluate
+from mpr.live.learner import Learner, logged
+from mpr.live.tenants import Namespace, Tenants
+from mpr.live.turn import RuleState, State, Turn
+from mpr.memory.store.memory import RuleMemory
 from mpr.models.chat import open_chat
 from mpr.models.spec import ModelConfig
 from mpr.records import Decision, Json

@@ -12,12 +12,12 @@ from langchain_core.embeddings import DeterministicFakeEmbedding, Embeddings
 from mpr.environment import Environment, Task
 from mpr.environments.loading import EnvironmentSpec
 from mpr.errors import InputError
-from mpr.memory import curation
-from mpr.memory.conditions import check_rule
-from mpr.memory.embedding import open_embeddings
-from mpr.memory.facts import Situation, Vocabulary
-from mpr.memory.guard import Guard
-from mpr.memory.store import RuleMemory
+from mpr.memory.recall.embedding import open_embeddings
+from mpr.memory.rules.conditions import check_rule
+from mpr.memory.rules.facts import Situation, Vocabulary
+from mpr.memory.rules.guard import Guard
+from mpr.memory.store import curation
+from mpr.memory.store.memory import RuleMemory
 from mpr.models.budget import Budget
 from mpr.models.lexical import CHOOSERS
 from mpr.nodes.commit import with_lesson

@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 
 from mpr.environment import Task
 from mpr.errors import InputError, StorageError
-from mpr.memory.snapshot import Snapshot
+from mpr.memory.store.snapshot import Snapshot
 from mpr.records import Episode, Json
 from mpr.rule import digest
 from mpr.runs.folder import (

@@ -3,8 +3,8 @@
 import threading
 from pathlib import Path
 
-from mpr.memory.ledger import Commit
-from mpr.memory.snapshot import Snapshot
+from mpr.memory.learning.ledger import Commit
+from mpr.memory.store.snapshot import Snapshot
 from mpr.nodes.kit import Kit
 from mpr.records import Episode
 from mpr.runs.folder import Header

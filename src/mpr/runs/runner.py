@@ -14,10 +14,10 @@ from langgraph.types import Command
 from mpr.environment import Task
 from mpr.errors import InputError
 from mpr.graphs.training import training_graph
-from mpr.memory.store import RuleMemory
+from mpr.memory.store.memory import RuleMemory
 from mpr.models.budget import Budget
-from mpr.nodes.course import Course, Player, TrainingOutput
 from mpr.nodes.kit import Kit
+from mpr.nodes.training.course import Course, Player, TrainingOutput
 from mpr.records import Episode, Json
 from mpr.rule import digest
 from mpr.runs.folder import HEADER, Header, read_header

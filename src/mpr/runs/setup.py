@@ -11,8 +11,8 @@ from mpr.config import Config, ModelConfig
 from mpr.environment import Environment
 from mpr.environments.loading import EnvironmentSpec
 from mpr.errors import InputError
-from mpr.memory.embedding import open_embeddings
-from mpr.memory.store import RuleMemory
+from mpr.memory.recall.embedding import open_embeddings
+from mpr.memory.store.memory import RuleMemory
 from mpr.models.budget import Budget
 from mpr.models.chat import Chat, open_chat
 from mpr.models.lexical import CHOOSERS

@@ -1,0 +1,1 @@
+"""From judged episodes to the gate's decisions."""

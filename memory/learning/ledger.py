@@ -1,0 +1,68 @@
+"""A batch of changes to the memory, each with its reason."""
+
+from collections import ChainMap
+from dataclasses import dataclass, field
+from typing import Any
+
+from mpr.memory.store.snapshot import Snapshot
+from mpr.records import Decision, Json, Ruling
+from mpr.rule import Evidence, StoredRule
+
+
+@dataclass
+class Commit:
+    """What one episode or one study changes. It is written to the memory as a whole."""
+
+    revisions: list[StoredRule] = field(default_factory=list)
+    evidence: list[tuple[str, Evidence]] = field(default_factory=list)
+    decisions: list[Decision] = field(default_factory=list)
+
+    def as_json(self) -> Json:
+        return {
+            "revisions": [rule.model_dump(mode="json") for rule in self.revisions],
+            "evidence": [[id_, each.model_dump(mode="json")] for id_, each in self.evidence],
+            "decisions": self.decisions,
+        }
+
+    @classmethod
+    def from_json(cls, data: Json) -> "Commit":
+        return cls(
+            [StoredRule.model_validate(rule) for rule in data["revisions"]],
+            [(id_, Evidence.model_validate(each)) for id_, each in data["evidence"]],
+            data["decisions"],
+        )
+
+
+class Ledger:
+    """A snapshot with the changes made so far laid over it."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.snapshot = snapshot
+        self.commit = Commit()
+        self._changed: dict[str, StoredRule] = {}
+        self.rules = ChainMap(self._changed, snapshot.rules)  # type: ignore[arg-type]
+
+    @property
+    def executable(self) -> list[StoredRule]:
+        """The forbid and prefer rules that are not retired."""
+        ids = dict.fromkeys([*(rule.id for rule in self.snapshot.executable), *self._changed])
+        rules = (self.rules[id_] for id_ in ids)
+        return [rule for rule in rules if rule.executable and rule.status != "retired"]
+
+    def evidence(self, rule_id: str) -> list[Evidence]:
+        stored = self.snapshot.evidence(rule_id) if rule_id in self.snapshot.rules else []
+        return stored + [each for id_, each in self.commit.evidence if id_ == rule_id]
+
+    def add(self, rule: StoredRule, verdict: Ruling) -> StoredRule:
+        self._changed[rule.id] = rule
+        self.commit.revisions.append(rule)
+        self.note(rule.id, rule.text, verdict, rule.reason)
+        return rule
+
+    def revise(self, rule: StoredRule, verdict: Ruling, reason: str, **changes: Any) -> StoredRule:
+        return self.add(self.rules[rule.id].revised(reason, **changes), verdict)
+
+    def note(self, rule_id: str | None, text: str, verdict: Ruling, reason: str) -> None:
+        self.commit.decisions.append(
+            Decision(rule=rule_id, text=text, verdict=verdict, reason=reason)
+        )

@@ -1,0 +1,127 @@
+"""Moving rules up and down on the evidence that ordinary episodes give for free."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from math import comb
+
+from mpr.memory.learning.backtest import blocked_win, fires_in
+from mpr.memory.learning.gate import Gate
+from mpr.memory.learning.ledger import Commit, Ledger
+from mpr.memory.recall.retrieval import cue_at
+from mpr.memory.rules.facts import Trail, Vocabulary
+from mpr.memory.store.snapshot import Snapshot
+from mpr.records import Episode
+from mpr.rule import Evidence, StoredRule
+
+TASKS_TO_PROMOTE = 3
+SURE = 0.9
+"""The posterior probability that moves a rule."""
+POOR_RATE = 0.2
+"""A rule under which fewer episodes than this are won is doing no good."""
+
+
+def judge(episode: Episode, snapshot: Snapshot, wins: Sequence[Trail], replay_safe: bool) -> Commit:
+    """Everything that one finished episode changes in the memory."""
+    ledger, settings, trail = Ledger(snapshot), episode["settings"], Trail.of(episode)
+    ledger.commit.evidence += [pair for pair in evidence_of(episode) if pair[0] in ledger.rules]
+    if settings["gate"]:
+        whole_win = [trail] if episode["outcome"] == "won" and not replay_safe else []
+        recheck(ledger, [trail], whole_win)
+        if replay_safe:
+            for id_, _ in ledger.commit.evidence:
+                _weigh(ledger, ledger.rules[id_], episode["actor"], settings["review"])
+    if lesson := episode["lesson"]:
+        vocabulary = Vocabulary.of(episode["start"])
+        where = (episode["environment"], episode["actor"])
+        # A cue quotes its episode. Real conversations expire, so a rule must not keep a part.
+        cue = cue_at(trail, lesson["blamed"] or 0) if replay_safe else ()
+        gate = Gate(ledger, vocabulary, "model", *where, [trail], wins, settings["gate"], cue)
+        for edit in lesson["edits"]:
+            gate.apply(edit)
+        for problem in lesson["problems"]:
+            ledger.note(None, "", "rejected", f"Not well-formed: {problem}")
+    return ledger.commit
+
+
+def evidence_of(episode: Episode) -> list[tuple[str, Evidence]]:
+    steps = episode["steps"]
+    recalled = {hit["id"] for step in steps if step["recall"] for hit in step["recall"]["injected"]}
+    fired = Counter(id_ for step in steps for id_ in step["fired"])
+    shadow = Counter(id_ for step in steps for id_ in step["shadow"])
+    return [
+        (
+            id_,
+            Evidence(
+                episode=episode["id"],
+                task=episode["task"],
+                actor=episode["actor"],
+                won=None if episode["outcome"] == "unjudged" else episode["outcome"] == "won",
+                recalled=id_ in recalled,
+                fired=fired[id_],
+                shadow=shadow[id_],
+            ),
+        )
+        for id_ in sorted(recalled | fired.keys() | shadow.keys())
+    ]
+
+
+def recheck(ledger: Ledger, episodes: Iterable[Trail], wins: Sequence[Trail]) -> None:
+    """Hold the rules against new episodes: retire what blocks a win, wake what now applies."""
+    for rule in ledger.executable:
+        if not rule.approved and (blocked := blocked_win(rule, wins)):
+            ledger.revise(rule, "retired", blocked[1], status="retired", episodes=(blocked[0],))
+    waiting = [rule for rule in ledger.executable if rule.status == "candidate"]
+    for trail in episodes if waiting else ():
+        for rule in [rule for rule in waiting if fires_in(rule, [trail])]:
+            waiting.remove(rule)
+            reason = "It has now been seen to apply."
+            ledger.revise(rule, "promoted", reason, status="advisory", episodes=(trail.episode,))
+
+
+def promote(
+    ledger: Ledger, rule: StoredRule, reason: str, episodes: Sequence[str], actor: str, review: bool
+) -> None:
+    """Enforce a rule that passed its trial, or in review mode, leave that to a person."""
+    changes = {"episodes": tuple(episodes[:20]), "actor": actor}
+    if review:
+        if not ledger.rules[rule.id].reason.endswith("It awaits approval."):
+            ledger.revise(rule, "revised", f"{reason} It awaits approval.", **changes)
+        return
+    ledger.revise(rule, "promoted", reason, status="enforced", **changes)
+    old = ledger.rules.get(rule.replaces or "")
+    if old is not None and old.status != "retired" and not old.approved:
+        ledger.revise(old, "retired", f"Replaced by {rule.id}.", status="retired", **changes)
+
+
+def chance_above(rate: float, wins: int, losses: int) -> float:
+    """P(true win rate > rate) under a uniform prior: the Beta tail, by its binomial identity."""
+    # Scaling a long record down keeps the powers in range, and only makes the answer less sure.
+    scale = max(1.0, (wins + losses) / 500)
+    wins, n = round(wins / scale), round((wins + losses) / scale) + 1
+    return sum(comb(n, k) * rate**k * (1 - rate) ** (n - k) for k in range(wins + 1))
+
+
+def benched(rule: StoredRule) -> bool:
+    """Whether retries have lost so often under a rule that they now go without it. It may only have
+    kept bad company, so it stays advisory. Mined rules are varied by exploration instead."""
+    return rule.source != "mined" and _poor(rule.wins, rule.losses)
+
+
+def _poor(wins: int, losses: int) -> bool:
+    return 1 - chance_above(POOR_RATE, wins, losses) >= SURE
+
+
+def _weigh(ledger: Ledger, rule: StoredRule, actor: str, review: bool) -> None:
+    if rule.approved or not rule.active or not rule.executable:
+        return
+    fired = [each for each in ledger.evidence(rule.id) if each.actor == actor and each.fired]
+    # Each task counts once, or retries of one hard task would outvote all the others.
+    won = {each.task: each.episode for each in fired if each.won}
+    lost = {each.task: each.episode for each in fired if each.task not in won}
+    record = f"With it enforced, {actor} won {len(won)} of {len(won) + len(lost)} tasks."
+    confirmed = len(won) >= TASKS_TO_PROMOTE and chance_above(0.5, len(won), len(lost)) >= SURE
+    if rule.status == "advisory" and confirmed:
+        promote(ledger, rule, record, list(won.values()), actor, review)
+    elif rule.status == "enforced" and _poor(len(won), len(lost)):
+        behind = tuple(lost.values())[:20]
+        ledger.revise(rule, "demoted", record, status="advisory", episodes=behind)

@@ -1,0 +1,1 @@
+"""Rules from evidence alone, with no model."""

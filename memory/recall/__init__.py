@@ -1,0 +1,1 @@
+"""Choosing the rules that enter a prompt."""

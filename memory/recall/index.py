@@ -1,0 +1,101 @@
+"""Scoring every rule against a text, by meaning, by shared words and by where it was learned."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mpr.memory.recall.embedding import Vector
+from mpr.rule import StoredRule
+
+Rows = NDArray[np.intp]
+
+ANYTHING = "object"
+"""Stands in a query for the name of a particular thing."""
+
+_FILLER = f"a an and at from go in is it of on or some the to with you your {ANYTHING}"
+
+
+@dataclass
+class Index:
+    """The rules in id order. Snapshots share it while only their evidence differs."""
+
+    rules: Sequence[StoredRule] = ()
+    vectors: Mapping[str, Vector] = field(default_factory=dict)
+
+    @cached_property
+    def active(self) -> Rows:
+        return np.flatnonzero([rule.active for rule in self.rules])
+
+    def cosines(self, vector: Vector) -> Vector:
+        # Row by row, unlike `@`: equal texts score exactly alike, and no BLAS thread spins.
+        scores: Vector = np.vecdot(self._matrix, vector)
+        return scores
+
+    def familiarity(self, vector: Vector) -> Vector:
+        """Near 1 for a rule that was learned in a situation like this one, else near 0."""
+        rows, views, matrix = self._cues
+        scores = np.zeros(len(self.rules), dtype=np.float32)
+        if len(rows):
+            np.maximum.at(scores, rows, np.vecdot(matrix, vector)[views])
+        return np.square(np.square(scores))
+
+    def overlaps(self, text: str) -> Vector:
+        """The rarity of the words that each rule shares with a text, damped for long rules."""
+        scores = np.zeros(len(self.rules), dtype=np.float32)
+        for stem in sorted(_stems(text) - _stems(_FILLER)):
+            if (rows := self._postings.get(stem)) is not None:
+                # 1 for a word that only one rule has, whatever the size of the memory.
+                scores[rows] += 1 - math.log(len(rows)) / math.log(len(self.active) + 1)
+        return scores * self._damping
+
+    @cached_property
+    def _matrix(self) -> Vector:
+        return np.stack([self.vectors[rule.text] for rule in self.rules])
+
+    @cached_property
+    def _cues(self) -> tuple[Rows, Rows, Vector]:
+        """For each view of each cue, its rule's row and its row in a matrix of distinct views."""
+        pairs = [(row, view) for row, rule in enumerate(self.rules) for view in rule.cue]
+        place = {view: n for n, view in enumerate(dict.fromkeys(view for _, view in pairs))}
+        rows = np.array([row for row, _ in pairs], dtype=np.intp)
+        views = np.array([place[view] for _, view in pairs], dtype=np.intp)
+        return rows, views, np.array([self.vectors[view] for view in place], dtype=np.float32)
+
+    @cached_property
+    def _postings(self) -> dict[str, Rows]:
+        rows = defaultdict(list)
+        for row in self.active.tolist():
+            for stem in _stems(self.rules[row].text):
+                rows[stem].append(row)
+        return {stem: np.array(each) for stem, each in rows.items()}
+
+    @cached_property
+    def _damping(self) -> Vector:
+        sizes = [len(_stems(rule.text)) or 1 for rule in self.rules]
+        damping: Vector = np.array(sizes, dtype=np.float32) ** np.float32(-0.25)
+        return damping
+
+
+def best(scores: Vector, rows: Rows, k: int) -> list[tuple[int, float]]:
+    """The `k` highest among `rows`. Ties go to the earlier row."""
+    scores = scores[rows]
+    if k < len(rows):
+        keep = scores >= np.partition(scores, -k)[-k]
+        rows, scores = rows[keep], scores[keep]
+    return [(int(rows[i]), float(scores[i])) for i in np.argsort(-scores, kind="stable")[:k]]
+
+
+@lru_cache(maxsize=16_384)
+def _stems(text: str) -> frozenset[str]:
+    return frozenset(map(_stem, re.findall(r"[^\W\d_]+", text.lower())))
+
+
+@lru_cache(maxsize=16_384)
+def _stem(word: str) -> str:
+    return re.sub(r"(ing|ed|es|e|s)$", "", word) if len(word) > 3 else word

@@ -1,0 +1,77 @@
+"""Choosing the rules that enter the prompt."""
+
+import re
+from collections.abc import Collection
+
+from mpr.memory.recall.index import ANYTHING
+from mpr.memory.rules.facts import Trail
+from mpr.memory.store.snapshot import Snapshot
+from mpr.records import Hit, Recall, Seen
+from mpr.text import estimate_tokens, printable, quoted
+
+NEAR_MISSES = 3
+_VIEWS = 3
+_THING = re.compile(r"(?<![\w-])([\w-]+) \d+\b")
+_MORE_THINGS = re.compile(rf"(?:, (?:and )?an? {ANYTHING})+")
+
+
+def state_query(task: str, seen: Seen, last_action: str | None) -> str:
+    """The agent's situation as a few short views, one a line.
+
+    Names of things swamp a short text's vector, and most lessons name none. So two views hide
+    them: what just happened, and the task. The third keeps those of the last action. Hiding names
+    also makes views repeat, so that most come from the embedder's cache.
+    """
+    text, action = seen["text"][:2000], (last_action or "")[:200]
+    offered = [each[:200] for each in seen.get("actions", [])[:500]]
+    kinds = set(_THING.findall(" ".join([*offered, action, text]).lower()))
+    goal = _first(task, 40)
+    general = re.sub(r"[\w-]+", lambda w: ANYTHING if w[0].lower() in kinds else w[0], goal)
+    if last_action is None:
+        views = [goal, general]
+    else:
+        result = _first(_MORE_THINGS.sub("", _THING.sub(ANYTHING, text)), 24)
+        unnamed, named = (_first(_THING.sub(name, action), 8) for name in (ANYTHING, r"\1"))
+        views = [f"{unnamed}. {result}", general, f"{named}. {result}"]
+    return "\n".join(dict.fromkeys(views))
+
+
+def cue_at(trail: Trail, step: int) -> tuple[str, ...]:
+    """The views of the query as it stood before a step, counted from 1."""
+    if not 1 <= step <= len(trail.moments):
+        return ()
+    now = trail.moments[step - 1].situation
+    last = now.tried[-1].text if now.tried else None
+    return _views(printable(state_query(now.task, now.seen, last)))
+
+
+def recall(
+    snapshot: Snapshot, query: str, *, shown: Collection[str], k: int, tokens: int
+) -> Recall:
+    """Of the `k` best rules, those not yet `shown` that fit in `tokens`; and the near misses."""
+    injected: list[Hit] = []
+    missed: list[Hit] = []
+    found = snapshot.relevant(_views(query), k + NEAR_MISSES if k else 0)
+    for rank, (rule, score) in enumerate(found):
+        if rule.id in shown:
+            continue
+        hit = Hit(id=rule.id, score=round(score, 4))
+        cost = estimate_tokens(rule_line(rule.text))
+        if rank < k and cost <= tokens:
+            injected.append(hit)
+            tokens -= cost
+        else:
+            missed.append(hit)
+    return Recall(query=query, injected=injected, missed=missed[:NEAR_MISSES])
+
+
+def rule_line(text: str) -> str:
+    return f"- {quoted(text)}"
+
+
+def _views(query: str) -> tuple[str, ...]:
+    return tuple(view for view in query.split("\n", _VIEWS - 1) if view.strip())
+
+
+def _first(text: str, words: int) -> str:
+    return " ".join(text[: words * 12].split()[:words])

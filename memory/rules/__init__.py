@@ -1,0 +1,1 @@
+"""Facts, conditions, the guard, and which rules have which power."""

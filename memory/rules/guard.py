@@ -1,0 +1,109 @@
+"""Which actions may run: the environment's set, then users' constraints, then learned rules."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from mpr.memory.rules.conditions import applies, condition, matching
+from mpr.memory.rules.facts import Situation
+from mpr.records import Layer, Rejection
+from mpr.rule import StoredRule
+
+
+def in_order(rules: Iterable[StoredRule]) -> list[StoredRule]:
+    """The order in which rules act: `forbid` before `prefer`, each by falling priority."""
+    return sorted(rules, key=lambda rule: (rule.effect != "forbid", -rule.priority, rule.id))
+
+
+@dataclass(frozen=True)
+class Policy:
+    """The executable rules of one episode, by the power that they have in it."""
+
+    constraints: Sequence[StoredRule] = ()
+    enforced: Sequence[StoredRule] = ()
+    """Sorted by `in_order`."""
+    shadow: Sequence[StoredRule] = ()
+
+
+class Guard:
+    """A policy applied to one situation."""
+
+    def __init__(self, policy: Policy, situation: Situation) -> None:
+        self.policy = policy
+        self.situation = situation
+        self.fired: list[str] = []
+        self.yielded: list[str] = []
+        self.preferred: StoredRule | None = None
+        self._removed_by: dict[str, tuple[StoredRule, str]] = {}
+        self.allowed = None if situation.offered is None else self._narrow(situation.offered)
+
+    def check(self, action: str) -> Rejection | None:
+        """Why the action may not run, or None if it may."""
+        offered = self.situation.offered
+        if offered is not None and action not in offered:
+            reason = "That action is not possible right now."
+            return Rejection(layer="environment", rule=None, reason=reason, facts={})
+        if rejection := self.check_constraints(action):
+            return rejection
+        if offered is None:
+            rule = next((r for r in self.policy.enforced if self._forbids(r, action)), None)
+            return self._rejection("rule", rule, action) if rule else None
+        if action in self._removed_by:
+            return self._rejection("rule", *self._removed_by[action])
+        return None
+
+    def check_constraints(self, action: str) -> Rejection | None:
+        for rule in self.policy.constraints:
+            result = applies(rule, self.situation, action)
+            if result is not False:
+                note = "" if result else " (Its condition cannot be evaluated, so it blocks.)"
+                return self._rejection("constraint", rule, action, note)
+        return None
+
+    def shadowed(self, action: str) -> list[str]:
+        """The advisory rules that would have blocked the action, had they been enforced."""
+        return [
+            rule.id
+            for rule in self.policy.shadow
+            if self._forbids(rule, action) or self._prefers_another(rule, action)
+        ]
+
+    def _forbids(self, rule: StoredRule, action: str) -> bool:
+        return rule.effect == "forbid" and bool(applies(rule, self.situation, action))
+
+    def _prefers_another(self, rule: StoredRule, action: str) -> bool:
+        matches = matching(rule, self.situation) if rule.effect == "prefer" else []
+        return bool(matches) and action not in matches
+
+    def _narrow(self, offered: Sequence[str]) -> list[str]:
+        left = dict.fromkeys(offered)
+        for rule in self.policy.constraints:
+            blocked = matching(rule, self.situation, on_error=True)
+            self._remove(left, rule, [action for action in blocked if action in left])
+        for rule in self.policy.enforced:
+            matches = [action for action in matching(rule, self.situation) if action in left]
+            if not matches:
+                continue
+            if rule.effect == "prefer":
+                others = [action for action in left if action not in matches]
+                self._remove(left, rule, others, witness=matches[0])
+                self.preferred = rule
+                break
+            if len(matches) < len(left):
+                self._remove(left, rule, matches)
+            else:
+                self.yielded.append(rule.id)
+        return list(left)
+
+    def _remove(
+        self, left: dict[str, None], rule: StoredRule, actions: list[str], witness: str = ""
+    ) -> None:
+        """`witness` is the action that made a `prefer` true, whose facts explain the removal."""
+        if actions:
+            self.fired.append(rule.id)
+        for action in actions:
+            left.pop(action, None)
+            self._removed_by[action] = (rule, witness or action)
+
+    def _rejection(self, layer: Layer, rule: StoredRule, action: str, note: str = "") -> Rejection:
+        facts = condition(rule.when).values(self.situation, action) if rule.when else {}
+        return Rejection(layer=layer, rule=rule.id, reason=rule.text + note, facts=facts)

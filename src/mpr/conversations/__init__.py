@@ -1,0 +1,1 @@
+"""Conversations with tool calls: their model, readers, store and redaction."""

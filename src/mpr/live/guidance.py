@@ -1,0 +1,65 @@
+"""Recalling rules into the host's system message."""
+
+from collections.abc import Sequence
+
+from langchain_core.messages import SystemMessage
+
+from mpr.conversations.redaction import Redactor
+from mpr.live.turn import Exchange, Turn
+from mpr.memory.recall import retrieval
+from mpr.memory.rules.facts import goal_of
+from mpr.memory.store.snapshot import Snapshot
+from mpr.nodes.stage import shown
+from mpr.records import Seen
+from mpr.settings import Settings
+from mpr.text import estimate_tokens
+
+INTRODUCTION = (
+    "Lines inside <rules> are lessons from earlier conversations. Follow those that apply, unless "
+    "they go against your other instructions."
+)
+
+
+def recalled(turn: Turn, own: Sequence[Exchange], snapshot: Snapshot, redactor: Redactor) -> Turn:
+    """The turn with the rules that fit its latest result, under one cap for the whole turn."""
+    if not snapshot.rules:
+        return turn
+    settings, last = Settings(), own[-1] if own else None
+    # The query is recorded, and goes to the embedder, which may be someone else's server.
+    query = retrieval.state_query(
+        redactor.text(goal_of(turn["start"])),
+        Seen(text=redactor.text(last["result"]["text"]) if last else ""),
+        redactor.action(last["action"]) if last else None,
+    )
+    found = retrieval.recall(
+        snapshot,
+        query,
+        shown=_injected(turn),
+        k=settings.recall_rules,
+        tokens=settings.recall_tokens - sum(map(estimate_tokens, _lines(turn))),
+    )
+    hits = found["injected"] + found["missed"]
+    return {
+        **turn,
+        "recalls": [*turn["recalls"], (len(own), found)],
+        "rules": {hit["id"]: shown(snapshot.rules[hit["id"]]) for hit in hits} | turn["rules"],
+    }
+
+
+def with_rules(system: SystemMessage | None, turn: Turn) -> SystemMessage | None:
+    if not (lines := _lines(turn)):
+        return system
+    block = "\n".join([INTRODUCTION, "<rules>", *lines, "</rules>"])
+    if system is None:
+        return SystemMessage(block)
+    if isinstance(system.content, str):
+        return system.model_copy(update={"content": f"{system.content}\n\n{block}"})
+    return system.model_copy(update={"content": [*system.content, {"type": "text", "text": block}]})
+
+
+def _injected(turn: Turn) -> list[str]:
+    return [hit["id"] for _, recall in turn["recalls"] for hit in recall["injected"]]
+
+
+def _lines(turn: Turn) -> list[str]:
+    return [retrieval.rule_line(turn["rules"][id_]["text"]) for id_ in _injected(turn)]

@@ -1,0 +1,73 @@
+"""Which namespace a request belongs to, and that namespace's memory."""
+
+from collections.abc import Callable
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from langchain_core.embeddings import Embeddings
+
+from mpr.errors import InputError
+from mpr.memory.store.memory import RuleMemory
+
+Namespace = str | Callable[[Any], str]
+MEMORIES_KEPT = 256
+
+
+class Tenants:
+    def __init__(
+        self,
+        memory: RuleMemory | str | Path,
+        namespace: Namespace | None,
+        embeddings: Embeddings | None,
+    ) -> None:
+        self._given = memory if isinstance(memory, RuleMemory) else None
+        if self._given and (namespace is not None or embeddings is not None):
+            raise InputError(
+                "A RuleMemory has its own namespace and embeddings. Leave those out, or give the "
+                "memory as a folder or a URL."
+            )
+        usual = self._given.namespace if self._given else "default"
+        self._namespace = usual if namespace is None else namespace
+        self._embeddings = embeddings
+        self.location = memory.location if isinstance(memory, RuleMemory) else memory
+        self.memory = lru_cache(maxsize=MEMORIES_KEPT)(self._open)
+        # Opening reads nothing yet, but it refuses a bad location now and not in a request.
+        self.memory(usual if callable(self._namespace) else self.named(None))
+
+    def of_request(self, context: Any) -> str:
+        """A failure here does fail the run: any fallback would be another tenant's rules."""
+        if not callable(self._namespace):
+            return self._namespace
+        try:
+            name = self._namespace(context)
+        except (AttributeError, KeyError, TypeError) as error:
+            raise InputError(
+                f"The `namespace` function failed on this run's context ({error!r}). "
+                "Pass the context that it reads: agent.invoke(..., context=...)."
+            ) from error
+        return _checked(name)
+
+    def named(self, namespace: str | None) -> str:
+        """The namespace of a call made outside any request."""
+        if namespace is not None:
+            return _checked(namespace)
+        if callable(self._namespace):
+            raise InputError("Each request chooses its namespace here. Name one with `namespace=`.")
+        return _checked(self._namespace)
+
+    def _open(self, namespace: str) -> RuleMemory:
+        if self._given is None:
+            return RuleMemory(self.location, namespace=namespace, embeddings=self._embeddings)
+        if namespace != self._given.namespace:
+            raise InputError(
+                f"This middleware's memory is the namespace {self._given.namespace!r}. To reach "
+                "others, give the memory as a folder or a URL."
+            )
+        return self._given
+
+
+def _checked(namespace: object) -> str:
+    if not isinstance(namespace, str) or not namespace.strip():
+        raise InputError(f"A namespace must be a string that is not empty, not {namespace!r}.")
+    return namespace
