@@ -4,14 +4,14 @@ from random import Random
 
 from mpr.errors import ContextOverflow, InputError, ModelError
 from mpr.memory.rules.guard import Guard
+from mpr.models.asking import ask
 from mpr.models.chat import Chat
 from mpr.models.lexical import CHOOSERS
 from mpr.models.replies import read_action
-from mpr.nodes.asking import ask, render
 from mpr.nodes.kit import Kit
 from mpr.nodes.stage import Stage
 from mpr.nodes.state import AgentState, Update
-from mpr.nodes.transcript import actor_prompt, said
+from mpr.nodes.transcript import actor_prompt, render, said
 from mpr.records import Call, Message, Try
 
 

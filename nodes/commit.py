@@ -1,6 +1,6 @@
 """The `commit` node: pass the edits through the gate, then write them with the outcome."""
 
-from mpr.memory.learning.outcomes import judge
+from mpr.memory.learning.step import learn_from
 from mpr.memory.mining.plans import shorten
 from mpr.memory.rules.facts import Trail
 from mpr.nodes.kit import Kit
@@ -18,8 +18,9 @@ def commit(state: AgentState, kit: Kit) -> Update:
         return {}
     snapshot, changes = kit.snapshot(), None
     if settings["learn"] == "rules" and kit.memory is not None and state["outcome"] != "error":
-        changes = judge(episode, snapshot, list(kit.wins), kit.traits.replay_safe)
-        kit.memory.write(changes.revisions, changes.evidence)
+        changes = learn_from(
+            episode, kit.memory, list(kit.wins), replay_safe=kit.traits.replay_safe
+        )
         if state["won"]:
             kit.wins.append(_needed_steps(episode, kit))
     if kit.record:

@@ -1,22 +1,10 @@
 """The `distiller` node: turn a grounded reflection into a few edits of the memory."""
 
-import json
-from dataclasses import dataclass
-
-from mpr.memory.learning.edits import MAX_EDITS, edits_schema, read_edits
-from mpr.memory.learning.gate import CLOSE, opposed
-from mpr.memory.rules.facts import ACTION_FACTS, FACTS, Trail, Vocabulary, words_of
-from mpr.memory.rules.guard import in_order
-from mpr.memory.store.snapshot import Snapshot
-from mpr.models.chat import Chat
-from mpr.models.lexical import CHOOSERS
-from mpr.models.replies import read_json
-from mpr.nodes.asking import ask, render
+from mpr.memory.learning.distillation import Distiller
+from mpr.memory.learning.reflection import Background
+from mpr.memory.rules.facts import Vocabulary
 from mpr.nodes.kit import Kit
-from mpr.nodes.reflector import describe, within_context
-from mpr.nodes.state import AgentState, Background, Update
-from mpr.records import Call, Edit, Episode, Lesson, Message
-from mpr.rule import StoredRule
+from mpr.nodes.state import AgentState, Update
 
 
 def distiller(state: AgentState, kit: Kit) -> Update:
@@ -26,114 +14,3 @@ def distiller(state: AgentState, kit: Kit) -> Update:
     vocabulary = Vocabulary.of(episode["start"], kit.traits.state_facts)
     lesson = Distiller(kit.distiller, kit.snapshot(), vocabulary).distil(episode, background)
     return {"episode": {**episode, "lesson": lesson}}
-
-
-@dataclass(frozen=True)
-class Distiller:
-    chat: Chat
-    snapshot: Snapshot
-    vocabulary: Vocabulary
-
-    def distil(self, episode: Episode, background: Background) -> Lesson:
-        """The episode's lesson with edits. An ungrounded reflection yields none."""
-        lesson = episode["lesson"]
-        assert lesson is not None
-        if lesson["ungrounded"]:
-            return lesson
-        calls = list(lesson["calls"])
-
-        def draft(steps: int) -> tuple[list[Edit], list[str]]:
-            prompt = self._prompt(episode, lesson, background, steps)
-            edits, problems = self._ask(prompt, calls, episode)
-            if not problems:
-                return edits, problems
-            prompt.append(Message(role="assistant", content=calls[-1]["reply"][:8000]))
-            prompt.append(Message(role="user", content=render("repair", problems=problems)))
-            repaired, problems = self._ask(prompt, calls, episode)
-            return repaired or edits, problems
-
-        edits, problems = within_context(draft)
-        edits = [self._matched(edit, calls) for edit in edits]
-        return {**lesson, "edits": edits, "problems": problems, "calls": calls}
-
-    def _ask(
-        self, prompt: list[Message], calls: list[Call], episode: Episode
-    ) -> tuple[list[Edit], list[str]]:
-        schema = edits_schema(self.vocabulary)
-        calls.append(ask(self.chat, "distiller", list(prompt), calls, schema=schema))
-        strict = episode["settings"]["gate"]
-        return read_edits(read_json(calls[-1]["reply"]), self.vocabulary, strict)
-
-    def _matched(self, edit: Edit, calls: list[Call]) -> Edit:
-        """New advice that is close to old advice is shown beside it: are they the same?"""
-        rule = edit["rule"]
-        if edit["op"] != "add" or rule is None or rule["effect"] != "advise":
-            return edit
-        for old, score in self.snapshot.similar(rule["text"], 10):
-            if score < CLOSE or words_of(old.text) == words_of(rule["text"]):
-                break
-            if old.status != "retired" and not opposed(old.text, rule["text"]):
-                question = Message(role="user", content=render("same", a=old.text, b=rule["text"]))
-                choices = ["yes", "no"] if self.chat.local else None
-                calls.append(ask(self.chat, "distiller", [question], calls, choices=choices))
-                answer = words_of(calls[-1]["reply"].rpartition("</think>")[2])
-                return {**edit, "id": old.id if answer[:1] == ("yes",) else None}
-        return edit
-
-    def _prompt(
-        self, episode: Episode, lesson: Lesson, background: Background, steps: int
-    ) -> list[Message]:
-        facts = FACTS | {
-            f"state.{key}": text for key, text in (self.vocabulary.state or {}).items()
-        }
-        facts |= {f"action.{key}": text for key, text in ACTION_FACTS.items()}
-        forms = {name: forms[0] for name, forms in episode["start"].get("syntax", {}).items()}
-        roles = self.vocabulary.actions or {}
-        calls = {name: " ".join(f"{{{role}}}" for role in roles[name]) for name in roles}
-        system = render(
-            "distiller",
-            facts=facts,
-            actions=calls | forms,
-            listed="actions" in episode["start"],
-            blind=episode["actor"] in CHOOSERS,
-            max_steps=episode["settings"]["max_steps"],
-            max_edits=MAX_EDITS,
-            local=self.chat.local,
-        )
-        step = lesson["blamed"] or len(episode["steps"])
-        case = render(
-            "distiller_case",
-            episode=describe(episode, background, steps),
-            goals=background.get("goals", []),
-            reflection=lesson["reflection"],
-            step=step,
-            sample=_sample(episode, step),
-            rules=[_line(rule) for rule in self._related(episode, lesson, steps)],
-        )
-        return [Message(role="system", content=system), Message(role="user", content=case)]
-
-    def _related(self, episode: Episode, lesson: Lesson, limit: int) -> list[StoredRule]:
-        """Rules that acted in the episode, the nearest in meaning, then the other executable."""
-        rules = self.snapshot.rules
-        acted = [rules[id_] for step in episode["steps"] for id_ in step["fired"] if id_ in rules]
-        near = [rule for rule, _ in self.snapshot.similar(lesson["reflection"], 5)]
-        others = [rule for rule in self.snapshot.executable if rule.source != "mined"]
-        unique = {rule.id: rule for rule in (*acted, *near, *others)}
-        return in_order(list(unique.values())[: 8 if self.chat.local else limit])
-
-
-def _sample(episode: Episode, step: int) -> str:
-    """The values of the facts at one step: one example says more than their descriptions."""
-    moments = Trail.of(episode).moments
-    if not 1 <= step <= len(moments):
-        return ""
-    moment = moments[step - 1]
-    facts = moment.situation.facts
-    brief = {name: facts[name] for name in ("words", "last", "offered", "state") if facts[name]}
-    return json.dumps({"action": moment.situation.about(moment.action)} | brief, ensure_ascii=False)
-
-
-def _line(rule: StoredRule) -> str:
-    fields = rule.model_dump(include={"text", "effect", "action", "when", "priority"})
-    standing = f"{rule.status}: {rule.reason}" if rule.status != "enforced" else rule.status
-    return json.dumps({"id": rule.id, **fields, "standing": standing}, ensure_ascii=False)

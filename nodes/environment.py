@@ -6,9 +6,9 @@ from uuid import uuid4
 
 from mpr.errors import EpisodeError, InputError
 from mpr.nodes.kit import Kit
-from mpr.nodes.stage import shown
 from mpr.nodes.state import AgentState, Job, Update
 from mpr.records import Seen, Step, Try
+from mpr.rule import shown
 
 
 def failed(error: EpisodeError) -> Update:

@@ -2,9 +2,7 @@
 
 from mpr.memory.recall import retrieval
 from mpr.nodes.kit import Kit
-from mpr.nodes.stage import shown
 from mpr.nodes.state import AgentState, Update
-from mpr.text import estimate_tokens
 
 
 def recall(state: AgentState, kit: Kit) -> Update:
@@ -14,18 +12,8 @@ def recall(state: AgentState, kit: Kit) -> Update:
     if not settings.guidance or isinstance(kit.actor, str) or not rules:
         return {}
     past = [step["recall"] for step in state["steps"] if step["recall"]]
-    spent = sum(estimate_tokens(retrieval.rule_line(text)) for text in state["recalled"])
     last = stage.history[-1] if stage.history else None
-    found = retrieval.recall(
-        stage.snapshot,
-        retrieval.state_query(stage.situation.task, stage.situation.seen, last),
-        shown={hit["id"] for each in past for hit in each["injected"]},
-        k=settings.recall_rules,
-        tokens=settings.recall_tokens - spent,
-    )
-    mentioned = {hit["id"]: shown(rules[hit["id"]]) for hit in found["injected"] + found["missed"]}
-    return {
-        "recall": found,
-        "rules": mentioned | state["rules"],
-        "recalled": state["recalled"] + [rules[hit["id"]].text for hit in found["injected"]],
-    }
+    query = retrieval.state_query(stage.situation.task, stage.situation.seen, last)
+    found, known = retrieval.recall_more(stage.snapshot, query, past, state["rules"], settings)
+    recalled = [rules[hit["id"]].text for hit in found["injected"]]
+    return {"recall": found, "rules": known, "recalled": state["recalled"] + recalled}

@@ -5,12 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from mpr.memory.learning.outcomes import benched
 from mpr.memory.rules.facts import Situation
-from mpr.memory.rules.guard import Guard, Policy, in_order
+from mpr.memory.rules.guard import Guard
+from mpr.memory.rules.power import Policy, policy_for
 from mpr.memory.store.snapshot import Snapshot
 from mpr.nodes.state import AgentState
-from mpr.records import Shown
 from mpr.rule import StoredRule
 from mpr.settings import Settings
 
@@ -50,7 +49,9 @@ class Stages:
             return stage
         if stage is None or stage.history != history[: len(stage.history)]:
             settings, snapshot = Settings().but(**state["settings"]), self._snapshot()
-            policy = policy_for(snapshot, settings, self._actor, retry=state["attempt"] > 1)
+            policy = policy_for(
+                snapshot.executable, settings, self._actor, retry=state["attempt"] > 1
+            )
             stage = Stage(settings, snapshot, policy, Situation.at_start(state["start"]))
         situation = stage.situation
         for step in state["steps"][len(stage.history) :]:
@@ -65,45 +66,3 @@ class Stages:
     def drop(self, key: str) -> None:
         with self._lock:
             self._latest.pop(key, None)
-
-
-def policy_for(snapshot: Snapshot, settings: Settings, actor: str, retry: bool = False) -> Policy:
-    """Sort the memory's executable rules by the power that they have under these settings."""
-    active = [rule for rule in snapshot.executable if rule.active]
-    if not settings.guard:
-        return Policy(shadow=in_order(active))
-    constraints = in_order(rule for rule in active if rule.constraint)
-    if settings.only is not None:
-        return Policy(constraints, in_order(settings.only))
-    # A retry happens anyway, and only where replay is safe, so it tries new rules for free.
-    on_trial = retry and settings.learn == "rules" and settings.gate
-
-    def enforced(rule: StoredRule) -> bool:
-        if settings.enforce not in ("all", rule.effect):
-            return False
-        if rule.approved:
-            return rule.status == "enforced"
-        if settings.review:
-            return False
-        if rule.status != "enforced":
-            return on_trial and rule.actor == actor and not benched(rule)
-        # What keeps a weak actor on track can hobble a strong one.
-        return rule.effect == "forbid" or rule.actor in ("", actor) or settings.trust_rules
-
-    learned = in_order(rule for rule in active if not rule.constraint)
-    return Policy(
-        constraints,
-        [rule for rule in learned if enforced(rule)],
-        [rule for rule in learned if not enforced(rule)],
-    )
-
-
-def shown(rule: StoredRule) -> Shown:
-    return Shown(
-        revision=rule.revision,
-        text=rule.text,
-        effect=rule.effect,
-        action=rule.action,
-        when=rule.when,
-        status=rule.status,
-    )

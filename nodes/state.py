@@ -5,16 +5,10 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 from typing_extensions import TypedDict
 
+from mpr.memory.learning.reflection import Background
 from mpr.records import Decision, Episode, Json, Outcome, Recall, Rejection, Seen, Shown, Step, Try
 
 Update = dict[str, Any]
-
-
-class Background(TypedDict, total=False):
-    """What the agent met on other tasks, for the reflector and the distiller to generalise from."""
-
-    goals: list[str]
-    wins: list[tuple[str, list[str]]]
 
 
 class Job(TypedDict, total=False):

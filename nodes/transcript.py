@@ -7,13 +7,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from mpr.environment import Traits
-from mpr.memory.recall.retrieval import rule_line
-from mpr.nodes.asking import render
+from mpr.memory.recall.retrieval import rule_lines
+from mpr.models.asking import Prompts
 from mpr.nodes.state import AgentState
 from mpr.records import Message, Recall, Seen, Shown, Try
 from mpr.text import quoted, untagged
 
 MAX_LISTED = 80
+
+render = Prompts(__file__)
 
 
 @dataclass(frozen=True)
@@ -83,8 +85,7 @@ def _opening(start: Seen, lessons: Sequence[str]) -> list[str]:
 
 
 def _rules(recalls: Sequence[Recall | None], rules: Mapping[str, Shown]) -> list[str]:
-    ids = [hit["id"] for recall in recalls if recall for hit in recall["injected"]]
-    lines = [rule_line(rules[id_]["text"]) for id_ in ids if id_ in rules]
+    lines = rule_lines(recalls, rules)
     return ["<rules>", *lines, "</rules>"] if lines else []
 
 

@@ -6,7 +6,8 @@ from math import log
 
 from mpr.memory.rules.conditions import applies, condition, matching
 from mpr.memory.rules.facts import Moment, Trail
-from mpr.memory.rules.guard import Guard, Policy, in_order
+from mpr.memory.rules.guard import Guard
+from mpr.memory.rules.power import Policy, in_order
 from mpr.rule import Rule, StoredRule
 
 # With fewer tasks than this, two different rules often agree by chance.

@@ -2,22 +2,18 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from math import comb
 
 from mpr.memory.learning.backtest import blocked_win, fires_in
 from mpr.memory.learning.gate import Gate
 from mpr.memory.learning.ledger import Commit, Ledger
 from mpr.memory.recall.retrieval import cue_at
 from mpr.memory.rules.facts import Trail, Vocabulary
+from mpr.memory.rules.odds import SURE, chance_above, is_poor
 from mpr.memory.store.snapshot import Snapshot
 from mpr.records import Episode
 from mpr.rule import Evidence, StoredRule
 
 TASKS_TO_PROMOTE = 3
-SURE = 0.9
-"""The posterior probability that moves a rule."""
-POOR_RATE = 0.2
-"""A rule under which fewer episodes than this are won is doing no good."""
 
 
 def judge(episode: Episode, snapshot: Snapshot, wins: Sequence[Trail], replay_safe: bool) -> Commit:
@@ -93,24 +89,6 @@ def promote(
         ledger.revise(old, "retired", f"Replaced by {rule.id}.", status="retired", **changes)
 
 
-def chance_above(rate: float, wins: int, losses: int) -> float:
-    """P(true win rate > rate) under a uniform prior: the Beta tail, by its binomial identity."""
-    # Scaling a long record down keeps the powers in range, and only makes the answer less sure.
-    scale = max(1.0, (wins + losses) / 500)
-    wins, n = round(wins / scale), round((wins + losses) / scale) + 1
-    return sum(comb(n, k) * rate**k * (1 - rate) ** (n - k) for k in range(wins + 1))
-
-
-def benched(rule: StoredRule) -> bool:
-    """Whether retries have lost so often under a rule that they now go without it. It may only have
-    kept bad company, so it stays advisory. Mined rules are varied by exploration instead."""
-    return rule.source != "mined" and _poor(rule.wins, rule.losses)
-
-
-def _poor(wins: int, losses: int) -> bool:
-    return 1 - chance_above(POOR_RATE, wins, losses) >= SURE
-
-
 def _weigh(ledger: Ledger, rule: StoredRule, actor: str, review: bool) -> None:
     if rule.approved or not rule.active or not rule.executable:
         return
@@ -122,6 +100,6 @@ def _weigh(ledger: Ledger, rule: StoredRule, actor: str, review: bool) -> None:
     confirmed = len(won) >= TASKS_TO_PROMOTE and chance_above(0.5, len(won), len(lost)) >= SURE
     if rule.status == "advisory" and confirmed:
         promote(ledger, rule, record, list(won.values()), actor, review)
-    elif rule.status == "enforced" and _poor(len(won), len(lost)):
+    elif rule.status == "enforced" and is_poor(len(won), len(lost)):
         behind = tuple(lost.values())[:20]
         ledger.revise(rule, "demoted", record, status="advisory", episodes=behind)

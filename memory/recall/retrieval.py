@@ -1,12 +1,14 @@
 """Choosing the rules that enter the prompt."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from mpr.memory.recall.index import ANYTHING
 from mpr.memory.rules.facts import Trail
 from mpr.memory.store.snapshot import Snapshot
-from mpr.records import Hit, Recall, Seen
+from mpr.records import Hit, Recall, Seen, Shown
+from mpr.rule import shown as as_shown
+from mpr.settings import Settings
 from mpr.text import estimate_tokens, printable, quoted
 
 NEAR_MISSES = 3
@@ -63,6 +65,33 @@ def recall(
         else:
             missed.append(hit)
     return Recall(query=query, injected=injected, missed=missed[:NEAR_MISSES])
+
+
+def recall_more(
+    snapshot: Snapshot,
+    query: str,
+    earlier: Sequence[Recall],
+    rules: Mapping[str, Shown],
+    settings: Settings,
+) -> tuple[Recall, dict[str, Shown]]:
+    """The next recall of an episode, under one cap for all of them, and `rules` with those that
+    it mentions. A rule keeps the words that it had when the episode first met it."""
+    spent = sum(map(estimate_tokens, rule_lines(earlier, rules)))
+    found = recall(
+        snapshot,
+        query,
+        shown={hit["id"] for each in earlier for hit in each["injected"]},
+        k=settings.recall_rules,
+        tokens=settings.recall_tokens - spent,
+    )
+    ids = [hit["id"] for hit in found["injected"] + found["missed"]]
+    return found, {id_: as_shown(snapshot.rules[id_]) for id_ in ids} | dict(rules)
+
+
+def rule_lines(recalls: Iterable[Recall | None], rules: Mapping[str, Shown]) -> list[str]:
+    """What these recalls put into a prompt."""
+    ids = [hit["id"] for each in recalls if each for hit in each["injected"]]
+    return [rule_line(rules[id_]["text"]) for id_ in ids if id_ in rules]
 
 
 def rule_line(text: str) -> str:

@@ -1,27 +1,12 @@
 """Which actions may run: the environment's set, then users' constraints, then learned rules."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 from mpr.memory.rules.conditions import applies, condition, matching
 from mpr.memory.rules.facts import Situation
+from mpr.memory.rules.power import Policy
 from mpr.records import Layer, Rejection
 from mpr.rule import StoredRule
-
-
-def in_order(rules: Iterable[StoredRule]) -> list[StoredRule]:
-    """The order in which rules act: `forbid` before `prefer`, each by falling priority."""
-    return sorted(rules, key=lambda rule: (rule.effect != "forbid", -rule.priority, rule.id))
-
-
-@dataclass(frozen=True)
-class Policy:
-    """The executable rules of one episode, by the power that they have in it."""
-
-    constraints: Sequence[StoredRule] = ()
-    enforced: Sequence[StoredRule] = ()
-    """Sorted by `in_order`."""
-    shadow: Sequence[StoredRule] = ()
 
 
 class Guard:

@@ -5,12 +5,13 @@ from random import Random
 from uuid import uuid4
 
 from mpr.memory.learning.ledger import Commit
-from mpr.memory.learning.outcomes import judge
+from mpr.memory.learning.reflection import Background
+from mpr.memory.learning.step import learn_from
 from mpr.memory.mining.exploration import explore
+from mpr.memory.rules.power import policy_for
 from mpr.nodes.commit import with_lesson
 from mpr.nodes.review import ask_person
-from mpr.nodes.stage import policy_for
-from mpr.nodes.state import Background, Job, Update
+from mpr.nodes.state import Job, Update
 from mpr.nodes.training.course import Course, TrainingState
 from mpr.records import Decision, Episode
 
@@ -96,11 +97,14 @@ def commit(state: TrainingState, course: Course) -> Update:
     waiting = [] if state["stop"] else state["played"][state["committed"] :]
     for id_ in waiting if course.learns_rules else ():
         episode = course.journal.episode(id_)
-        if (recorded := course.journal.commit(id_)) is None:
-            plans, safe = course.experience.plans, course.kit.traits.replay_safe
-            recorded = judge(episode, course.kit.snapshot(), plans, safe).as_json()
-            course.journal.add_commit(id_, recorded)
-        decisions += write(Commit.from_json(recorded), course)
+        assert course.kit.memory is not None
+        decisions += learn_from(
+            episode,
+            course.kit.memory,
+            course.experience.plans,
+            replay_safe=course.kit.traits.replay_safe,
+            log=course.journal,
+        ).decisions
         course.experience.note(episode)
     return {"committed": len(state["played"]), "decisions": decisions}
 
@@ -127,7 +131,9 @@ def _job(id_: str, task: str, place: int, state: TrainingState, course: Course) 
         settings = settings.but(reflect=False)  # No later attempt would read it.
     random = Random(f"{settings.seed} {task} {attempt}")
     if attempt > 1 and schedule.mine and settings.guard and not settings.review:
-        rules = policy_for(course.kit.snapshot(), settings, course.kit.actor_name, True).enforced
+        rules = policy_for(
+            course.kit.snapshot().executable, settings, course.kit.actor_name, True
+        ).enforced
         goal = experience.goals.get(task, "")
         settings = settings.but(
             only=explore(rules, experience.plans, experience.habits, goal, random)

@@ -11,7 +11,7 @@ from mpr.memory.learning.trial import OutOfTrials, Result, Results
 from mpr.memory.mining.miner import mine
 from mpr.memory.mining.plans import shorten
 from mpr.memory.rules.facts import Trail, Vocabulary
-from mpr.memory.rules.guard import in_order
+from mpr.memory.rules.power import in_order
 from mpr.nodes.state import Job, Update
 from mpr.nodes.training.course import Course, TrainingState
 from mpr.nodes.training.rounds import play_jobs, write

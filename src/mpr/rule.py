@@ -6,6 +6,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
+from mpr.records import Shown
+
 Effect = Literal["advise", "forbid", "prefer"]
 Source = Literal["model", "mined", "user"]
 Status = Literal["candidate", "advisory", "enforced", "retired"]
@@ -100,6 +102,17 @@ class StoredRule(Rule):
         """The next revision."""
         changes = {"episodes": (), **changes, "reason": reason, "revision": self.revision + 1}
         return StoredRule.model_validate(self.model_dump() | changes)
+
+
+def shown(rule: StoredRule) -> Shown:
+    return Shown(
+        revision=rule.revision,
+        text=rule.text,
+        effect=rule.effect,
+        action=rule.action,
+        when=rule.when,
+        status=rule.status,
+    )
 
 
 def rule_id(rule: Rule) -> str:

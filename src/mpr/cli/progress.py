@@ -8,7 +8,7 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeEl
 from rich.prompt import Prompt
 
 from mpr.cli.output import err, note, print_table, say
-from mpr.memory.rules.guard import in_order
+from mpr.memory.rules.power import in_order
 from mpr.nodes.kit import Kit
 from mpr.records import Episode, Json, Usage
 from mpr.rule import StoredRule

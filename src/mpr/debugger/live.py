@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from mpr.debugger.lines import Line, Section, filled, line, section
 from mpr.debugger.plain import sections_text
 from mpr.debugger.step_view import StepView, exchange, listing
-from mpr.nodes.stage import shown
 from mpr.records import prompts_of
+from mpr.rule import shown
 from mpr.runs.live import Answer, Pause
 from mpr.text import one_line
 

@@ -9,7 +9,8 @@ from langgraph.types import Command
 from mpr.live.turn import NOTE
 from mpr.memory.rules.conditions import condition
 from mpr.memory.rules.facts import Situation
-from mpr.memory.rules.guard import Guard, Policy, in_order
+from mpr.memory.rules.guard import Guard
+from mpr.memory.rules.power import ON_REAL_TOOLS, Policy, in_order, policy_for
 from mpr.memory.store.snapshot import Snapshot
 from mpr.records import Json, Rejection
 from mpr.rule import StoredRule
@@ -30,12 +31,9 @@ _TIMELESS = {("task",), ("words",), ("state",), ("offered",)} | {
 
 def forbids(snapshot: Snapshot, *, enforced: bool) -> list[StoredRule]:
     """The rules that block, or else those that only would. Nothing blocks unless a person said."""
-    return in_order(
-        rule
-        for rule in snapshot.executable
-        if rule.effect == "forbid" and rule.active
-        if enforced == (rule.constraint or (rule.approved and rule.status == "enforced"))
-    )
+    policy = policy_for(snapshot.executable, ON_REAL_TOOLS, "")
+    rules = [*policy.constraints, *policy.enforced] if enforced else policy.shadow
+    return in_order(rule for rule in rules if rule.effect == "forbid")
 
 
 def objection(rules: Sequence[StoredRule], situation: Situation, action: str) -> Rejection | None:

@@ -8,8 +8,8 @@ from mpr.live.turn import Exchange, Turn
 from mpr.memory.learning.signals import signals_of
 from mpr.memory.rules.facts import Situation
 from mpr.memory.store.snapshot import Snapshot
-from mpr.nodes.stage import shown
 from mpr.records import Episode, Recall, Seen, Step, Try
+from mpr.rule import shown
 from mpr.settings import Settings
 
 ENVIRONMENT = "middleware"

@@ -9,10 +9,8 @@ from mpr.live.turn import Exchange, Turn
 from mpr.memory.recall import retrieval
 from mpr.memory.rules.facts import goal_of
 from mpr.memory.store.snapshot import Snapshot
-from mpr.nodes.stage import shown
 from mpr.records import Seen
 from mpr.settings import Settings
-from mpr.text import estimate_tokens
 
 INTRODUCTION = (
     "Lines inside <rules> are lessons from earlier conversations. Follow those that apply, unless "
@@ -31,23 +29,13 @@ def recalled(turn: Turn, own: Sequence[Exchange], snapshot: Snapshot, redactor: 
         Seen(text=redactor.text(last["result"]["text"]) if last else ""),
         redactor.action(last["action"]) if last else None,
     )
-    found = retrieval.recall(
-        snapshot,
-        query,
-        shown=_injected(turn),
-        k=settings.recall_rules,
-        tokens=settings.recall_tokens - sum(map(estimate_tokens, _lines(turn))),
-    )
-    hits = found["injected"] + found["missed"]
-    return {
-        **turn,
-        "recalls": [*turn["recalls"], (len(own), found)],
-        "rules": {hit["id"]: shown(snapshot.rules[hit["id"]]) for hit in hits} | turn["rules"],
-    }
+    earlier = [each for _, each in turn["recalls"]]
+    found, rules = retrieval.recall_more(snapshot, query, earlier, turn["rules"], settings)
+    return {**turn, "recalls": [*turn["recalls"], (len(own), found)], "rules": rules}
 
 
 def with_rules(system: SystemMessage | None, turn: Turn) -> SystemMessage | None:
-    if not (lines := _lines(turn)):
+    if not (lines := retrieval.rule_lines((each for _, each in turn["recalls"]), turn["rules"])):
         return system
     block = "\n".join([INTRODUCTION, "<rules>", *lines, "</rules>"])
     if system is None:
@@ -55,11 +43,3 @@ def with_rules(system: SystemMessage | None, turn: Turn) -> SystemMessage | None
     if isinstance(system.content, str):
         return system.model_copy(update={"content": f"{system.content}\n\n{block}"})
     return system.model_copy(update={"content": [*system.content, {"type": "text", "text": block}]})
-
-
-def _injected(turn: Turn) -> list[str]:
-    return [hit["id"] for _, recall in turn["recalls"] for hit in recall["injected"]]
-
-
-def _lines(turn: Turn) -> list[str]:
-    return [retrieval.rule_line(turn["rules"][id_]["text"]) for id_ in _injected(turn)]

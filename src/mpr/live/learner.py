@@ -9,14 +9,13 @@ from pathlib import Path
 from mpr.conversations.store import Conversations
 from mpr.errors import InputError, MprError
 from mpr.live.episodes import ENVIRONMENT, Verdict, judged
+from mpr.memory.learning.distillation import Distiller
 from mpr.memory.learning.ledger import Commit
 from mpr.memory.learning.outcomes import evidence_of, judge
+from mpr.memory.learning.reflection import Background, reflect
 from mpr.memory.rules.facts import Vocabulary
 from mpr.memory.store.memory import RuleMemory
 from mpr.models.chat import Chat
-from mpr.nodes.distiller import Distiller
-from mpr.nodes.reflector import reflect
-from mpr.nodes.state import Background
 from mpr.records import Decision, Episode
 from mpr.runs.folder import Run
 from mpr.runs.journal import RunJournal, new_header

@@ -16,13 +16,13 @@ from mpr.memory.recall.embedding import open_embeddings
 from mpr.memory.rules.conditions import check_rule
 from mpr.memory.rules.facts import Situation, Vocabulary
 from mpr.memory.rules.guard import Guard
+from mpr.memory.rules.power import policy_for
 from mpr.memory.store import curation
 from mpr.memory.store.memory import RuleMemory
 from mpr.models.budget import Budget
 from mpr.models.lexical import CHOOSERS
 from mpr.nodes.commit import with_lesson
 from mpr.nodes.kit import Kit
-from mpr.nodes.stage import policy_for
 from mpr.nodes.state import Job
 from mpr.records import Episode, Step, add_usage
 from mpr.rule import Rule, StoredRule
@@ -129,7 +129,9 @@ class Fork:
     ) -> tuple[list[StoredRule], Settings]:
         """Apply the changes, with settings under which every other rule keeps its power."""
         settings, retry, ids = kit.settings, original["attempt"] > 1, {rule.id for rule in off}
-        enforced = policy_for(kit.snapshot(), settings, original["actor"], retry).enforced
+        enforced = policy_for(
+            kit.snapshot().executable, settings, original["actor"], retry
+        ).enforced
         changed = [rule.revised(SWITCHED_OFF, status="retired", approved=True) for rule in off]
         memory.write(changed)
         for rule in self.add:
@@ -141,7 +143,7 @@ class Fork:
             ids.add(changed[-1].id)
         wanted = [rule for rule in enforced if rule.id not in ids]
         wanted += [rule for rule in changed if rule.active and rule.effect == "prefer"]
-        given = policy_for(kit.snapshot(), settings, kit.actor_name, retry).enforced
+        given = policy_for(kit.snapshot().executable, settings, kit.actor_name, retry).enforced
         if {rule.id for rule in given} != {rule.id for rule in wanted}:
             settings = settings.but(only=wanted)
         return changed, settings
@@ -236,7 +238,9 @@ def _checked_action(
     if not action.strip():
         raise InputError("The action is empty. Name one, or leave it out to let the actor choose.")
     action = situation.syntax.parse(action).text
-    policy = policy_for(kit.snapshot(), settings, kit.actor_name, original["attempt"] > 1)
+    policy = policy_for(
+        kit.snapshot().executable, settings, kit.actor_name, original["attempt"] > 1
+    )
     rejection = Guard(policy, situation).check(action) if settings.guard else None
     if rejection and (rule := rejection["rule"]):
         raise InputError(

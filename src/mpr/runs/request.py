@@ -10,9 +10,9 @@ from mpr.config import Config, load_config
 from mpr.environment import Task, tasks_of
 from mpr.environments.loading import EnvironmentSpec
 from mpr.errors import InputError
+from mpr.memory.rules.power import policy_for
 from mpr.models.budget import Budget
 from mpr.nodes.kit import Kit
-from mpr.nodes.stage import policy_for
 from mpr.runs.cluster import RayPlayer
 from mpr.runs.players import acts_locally
 from mpr.runs.runner import Resources, Watcher, play_run, training_schedule
@@ -48,8 +48,12 @@ class Request:
             yield "The memory holds no active rule, so this plays as with --no-memory."
         if not settings.guard and any(rule.constraint for rule in snapshot.executable):
             yield "The guard is off, so your constraints are not checked."
-        trusting = policy_for(snapshot, settings.but(trust_rules=True), kit.actor_name).enforced
-        if held := len(trusting) - len(policy_for(snapshot, settings, kit.actor_name).enforced):
+        trusting = policy_for(
+            snapshot.executable, settings.but(trust_rules=True), kit.actor_name
+        ).enforced
+        if held := len(trusting) - len(
+            policy_for(snapshot.executable, settings, kit.actor_name).enforced
+        ):
             yield (
                 f"{held} prefer rules were earned by another actor, so they only advise. "
                 "--trust-rules enforces them."

@@ -12,8 +12,14 @@ from mpr.records import Call, Message, Role, prompts_of
 from mpr.text import quoted
 
 
-def render(name: str, **values: Any) -> str:
-    return _templates().get_template(f"{name}.jinja").render(**values).strip()
+class Prompts:
+    """The templates in the `prompts` folder beside a module."""
+
+    def __init__(self, module_file: str) -> None:
+        self._folder = Path(module_file).with_name("prompts")
+
+    def __call__(self, name: str, **values: Any) -> str:
+        return _templates(self._folder).get_template(f"{name}.jinja").render(**values).strip()
 
 
 def ask(
@@ -40,9 +46,9 @@ def ask(
 
 
 @cache
-def _templates() -> jinja2.Environment:
+def _templates(folder: Path) -> jinja2.Environment:
     templates = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).with_name("prompts")),
+        loader=jinja2.FileSystemLoader(folder),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,

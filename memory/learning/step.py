@@ -1,0 +1,36 @@
+"""The one learning step: from a judged episode to the gate's decisions, written to the memory."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from mpr.memory.learning.ledger import Commit
+from mpr.memory.learning.outcomes import judge
+from mpr.memory.rules.facts import Trail
+from mpr.memory.store.memory import RuleMemory
+from mpr.records import Episode, Json
+
+
+class CommitLog(Protocol):
+    def commit(self, key: str) -> Json | None: ...
+
+    def add_commit(self, key: str, commit: Json) -> None: ...
+
+
+def learn_from(
+    episode: Episode,
+    memory: RuleMemory,
+    wins: Sequence[Trail],
+    *,
+    replay_safe: bool,
+    log: CommitLog | None = None,
+) -> Commit:
+    """The decisions reach the `log` before the memory. So a step that is repeated after a crash
+    decides nothing anew, and only writes again, which is harmless."""
+    if log is not None and (recorded := log.commit(episode["id"])) is not None:
+        commit = Commit.from_json(recorded)
+    else:
+        commit = judge(episode, memory.snapshot(), wins, replay_safe)
+        if log is not None:
+            log.add_commit(episode["id"], commit.as_json())
+    memory.write(commit.revisions, commit.evidence)
+    return commit

@@ -1,0 +1,59 @@
+"""Which rules have which power."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from mpr.memory.rules.odds import benched
+from mpr.rule import StoredRule
+from mpr.settings import Settings
+
+ON_REAL_TOOLS = Settings(attempts=1, review=True, enforce="forbid")
+"""A real call cannot be undone or tried out, so nothing blocks one unless a person said so."""
+
+
+def in_order(rules: Iterable[StoredRule]) -> list[StoredRule]:
+    """The order in which rules act: `forbid` before `prefer`, each by falling priority."""
+    return sorted(rules, key=lambda rule: (rule.effect != "forbid", -rule.priority, rule.id))
+
+
+@dataclass(frozen=True)
+class Policy:
+    """The executable rules of one episode, by the power that they have in it."""
+
+    constraints: Sequence[StoredRule] = ()
+    enforced: Sequence[StoredRule] = ()
+    """Sorted by `in_order`."""
+    shadow: Sequence[StoredRule] = ()
+
+
+def policy_for(
+    rules: Iterable[StoredRule], settings: Settings, actor: str, retry: bool = False
+) -> Policy:
+    """Sort executable rules by the power that they have under these settings."""
+    active = [rule for rule in rules if rule.active]
+    if not settings.guard:
+        return Policy(shadow=in_order(active))
+    constraints = in_order(rule for rule in active if rule.constraint)
+    if settings.only is not None:
+        return Policy(constraints, in_order(settings.only))
+    # A retry happens anyway, and only where replay is safe, so it tries new rules for free.
+    on_trial = retry and settings.learn == "rules" and settings.gate
+
+    def enforced(rule: StoredRule) -> bool:
+        if settings.enforce not in ("all", rule.effect):
+            return False
+        if rule.approved:
+            return rule.status == "enforced"
+        if settings.review:
+            return False
+        if rule.status != "enforced":
+            return on_trial and rule.actor == actor and not benched(rule)
+        # What keeps a weak actor on track can hobble a strong one.
+        return rule.effect == "forbid" or rule.actor in ("", actor) or settings.trust_rules
+
+    learned = in_order(rule for rule in active if not rule.constraint)
+    return Policy(
+        constraints,
+        [rule for rule in learned if enforced(rule)],
+        [rule for rule in learned if not enforced(rule)],
+    )
