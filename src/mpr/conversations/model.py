@@ -1,0 +1,112 @@
+"""A conversation: messages, and tool calls with their results. It is plain JSON, and it knows no
+framework. Live turns, the chat graph and imported logs all produce it."""
+
+from collections.abc import Callable
+from typing import Literal, NotRequired
+
+from typing_extensions import TypedDict
+
+from mpr.records import Json, Rejection
+
+Speaker = Literal["system", "user", "agent"]
+CallStatus = Literal["ok", "failed", "refused", "challenged", "postponed", "unanswered"]
+"""Only `ok` and `failed` calls reached their tool. `unanswered`: no tool's result is known."""
+RAN = ("ok", "failed")
+
+FailureTest = Callable[[str, str], bool]
+"""From a tool's name and its result's text: whether the call failed."""
+
+
+class Said(TypedDict):
+    type: Literal["said"]
+    by: Speaker
+    text: str
+    message: NotRequired[str]
+    """The id of the message that held it."""
+
+
+class ToolCall(TypedDict):
+    type: Literal["call"]
+    id: str
+    name: str
+    args: Json
+    """As the tool receives them, where that is known."""
+    status: CallStatus
+    result: str | None
+    """The answer's text. None: it was not kept, or never recorded."""
+    message: NotRequired[str]
+    """The id of the message that made the call. Calls that share one were made side by side."""
+    time: NotRequired[str]
+    """When it was checked, in ISO 8601."""
+    context: NotRequired[Json]
+    """The host's own facts, as they were then."""
+    rejection: NotRequired[Rejection]
+    """Why it was refused or challenged."""
+
+
+Event = Said | ToolCall
+
+
+class Tool(TypedDict):
+    description: str
+    parameters: Json
+    """A JSON schema of the arguments, as rules see them."""
+
+
+class Conversation(TypedDict):
+    id: str
+    events: list[Event]
+    task: NotRequired[str]
+    """Runs of one task share it. Left out, the conversation is a task of its own."""
+    tools: NotRequired[dict[str, Tool]]
+    time: NotRequired[str]
+    """In ISO 8601: `now` for the calls that have no time of their own."""
+    actor: NotRequired[str]
+    passed: NotRequired[bool]
+    """Left out until someone has judged it."""
+    comment: NotRequired[str]
+    judged_from: NotRequired[int]
+    """The verdict is about the events from this one on. Those before it are earlier turns."""
+
+
+def begins_with_error(tool: str, result: str) -> bool:
+    """The default `FailureTest`."""
+    return result[:200].lstrip().startswith("Error")
+
+
+def calls_in(events: list[Event]) -> list[ToolCall]:
+    return [event for event in events if event["type"] == "call"]
+
+
+class Transcript:
+    """Builds events from messages in any form. Calls stay in the order in which they were made,
+    whichever answer comes first."""
+
+    def __init__(self, failed: FailureTest = begins_with_error) -> None:
+        self.events: list[Event] = []
+        self._failed = failed
+        self._open: dict[str, list[ToolCall]] = {}
+
+    def say(self, by: Speaker, text: str, message: str | None = None) -> None:
+        if text:
+            said = Said(type="said", by=by, text=text)
+            self.events.append(said | {"message": message} if message else said)
+
+    def call(self, id: str, name: str, args: Json, message: str | None = None) -> ToolCall:
+        call = ToolCall(type="call", id=id, name=name, args=args, status="unanswered", result=None)
+        if message:
+            call["message"] = message
+        # Some models number their calls anew in each message.
+        waiting = [each for each in self._open.get(id, ()) if each.get("message") == message]
+        self._open[id] = [*waiting, call]
+        self.events.append(call)
+        return call
+
+    def answer(self, id: str, text: str, error: bool = False) -> ToolCall | None:
+        """The call that this answers, or None if no call with that id is waiting."""
+        if not (waiting := self._open.get(id)):
+            return None
+        call = waiting.pop(0)
+        call["result"] = text
+        call["status"] = "failed" if error or self._failed(call["name"], text) else "ok"
+        return call
