@@ -10,14 +10,19 @@ from functools import lru_cache
 from typing import Any
 
 from langchain_core.tools import BaseTool
+from langchain_core.utils.function_calling import convert_to_openai_tool
 from pydantic import BaseModel, create_model
 from pydantic_core import to_jsonable_python
 
+from mpr.conversations.model import Tool
+from mpr.errors import InputError
 from mpr.records import Json
 
 
-def received(tool: BaseTool | None, sent: Json) -> Json:
+def received(tool: BaseTool | Json | None, sent: Json) -> Json:
     """With types converted, defaults filled in and the tool's own validators applied."""
+    if isinstance(tool, dict):
+        return dict(_by_json_schema(sent, tool))
     schema = tool.args_schema if tool else None
     if isinstance(schema, dict):
         return dict(_by_json_schema(sent, schema))
@@ -86,3 +91,16 @@ def _plain(value: Any) -> Any:
     if value is None or isinstance(value, str | int | float):
         return value
     return to_jsonable_python(value, fallback=str)
+
+
+class Uncheckable(InputError):
+    """The arguments cannot be checked, so the call must not run. The message is for the model."""
+
+
+def describe(tool: BaseTool | Json) -> Tool:
+    spec = convert_to_openai_tool(tool)["function"]
+    return Tool(description=spec.get("description", ""), parameters=spec.get("parameters", {}))
+
+
+def tools_of(tools: Iterable[BaseTool | Json]) -> dict[str, Tool]:
+    return {tool.name: describe(tool) for tool in tools if isinstance(tool, BaseTool)}
