@@ -20,11 +20,12 @@ from mpr.environment import tasks_of
 from mpr.environments.alfworld import AlfWorld
 from mpr.memory.learning.edits import MAX_EDITS
 from mpr.memory.store.packs import read_pack
+from mpr.nodes.context import Context
 from mpr.rule import Rule, StoredRule
-from mpr.runs.runner import play_run
+from mpr.runs.runner import Runner
 from mpr.runs.selection import select_tasks
-from mpr.runs.setup import Setup
-from mpr.settings import Schedule, Settings
+from mpr.settings import Settings
+from mpr.spec import AgentSpec
 
 PACK = Path(__file__).parents[1] / "examples/packs/alfworld-model-written.yaml"
 TRAINING_GAMES = 60
@@ -89,8 +90,8 @@ def wrong_ones(rules):
 def score(args, memory, out, only=None):
     games = AlfWorld(args.data, "valid_train" if args.dev else "valid_unseen")
     tasks = select_tasks(tasks_of(games), None, seed=0, skip=TRAINING_GAMES * args.dev)
-    setup = Setup(games, {"actor": "lexical"}, memory, Settings(learn="off", only=only))
-    summary = play_run(setup, setup.open(), tasks, Schedule(), out)
+    spec = AgentSpec(games, {"actor": "lexical"}, memory, Settings(learn="off", only=only))
+    summary = Runner(Context.open(spec), tasks).play(out)
     return f"{summary.won} of {summary.tasks} ({summary.won / summary.tasks:.1%})"
 
 

@@ -26,12 +26,13 @@ class Repeated(AlfWorld):
 def play(data: str, split: str, games: str, url: str, scratch: str) -> None:
     from mpr.config import ModelConfig
     from mpr.environment import Task
-    from mpr.runs.runner import Resources, play_run
-    from mpr.runs.setup import MemorySpec, Setup
-    from mpr.settings import Schedule, Settings
+    from mpr.nodes.context import Context
+    from mpr.runs.runner import Runner
+    from mpr.settings import Settings
+    from mpr.spec import AgentSpec, MemorySpec
 
     world = Repeated(data or None, split)
-    setup = Setup(
+    spec = AgentSpec(
         world,
         {"actor": ModelConfig(model="scripted", base_url=url)},
         MemorySpec(f"{scratch}/memory", frozen=True),
@@ -39,7 +40,7 @@ def play(data: str, split: str, games: str, url: str, scratch: str) -> None:
     )
     tasks = [Task(id=id_) for id_ in world.episodes(int(games))]
     out = Path(scratch, "run")
-    summary = play_run(setup, setup.open(), tasks, Schedule(), out, Resources(WORKERS))
+    summary = Runner(Context.open(spec), tasks, workers=WORKERS).play(out)
     sys.exit(summary.stop or None)
 
 

@@ -15,13 +15,13 @@ from mpr.environments.alfworld import AlfWorld
 from mpr.environments.alfworld.stock import play_stock
 from mpr.memory.rules.conditions import condition
 from mpr.models.chat import Reply
-from mpr.nodes.kit import Kit
+from mpr.nodes.context import Context
 from mpr.records import add_usage
 from mpr.runs.folder import Run
-from mpr.runs.runner import play_run
+from mpr.runs.runner import Runner
 from mpr.runs.selection import select_tasks
-from mpr.runs.setup import Setup
-from mpr.settings import Schedule, Settings
+from mpr.settings import Settings
+from mpr.spec import AgentSpec
 
 GAMES, STOCK_GAMES, STEPS, RULES = 6, 2, 50, 1000
 
@@ -74,11 +74,13 @@ class Cost(NamedTuple):
 def play(world: AlfWorld, tasks: list[Task], memory: Path, out: Path, **changes: object) -> Cost:
     rig = Rig(world)
     settings = Settings(learn="off", max_steps=STEPS, stop_when_stuck=False).but(**changes)
-    kit = Kit(rig, rig, memory=RuleMemory(memory, frozen=True), settings=settings)
-    kit.snapshot().relevant(["Load the embedder, and build the index."], 1)
+    context = Context(
+        AgentSpec(rig, {}), rig, rig, memory=RuleMemory(memory, frozen=True), settings=settings
+    )
+    context.snapshot().relevant(["Load the embedder, and build the index."], 1)
     condition.cache_clear()
     started, cpu = time.perf_counter(), time.process_time()
-    steps = play_run(Setup(rig, {}, settings=settings), kit, tasks, Schedule(), out).steps
+    steps = Runner(context, tasks).play(out).steps
     seconds, cpu = time.perf_counter() - started - rig.seconds, time.process_time() - cpu
     size = sum(file.stat().st_size for file in (out / "episodes").iterdir())
     return Cost(1000 * seconds / steps, 1000 * cpu / steps, size / steps)

@@ -17,43 +17,43 @@ from mpr.errors import EpisodeError
 from mpr.graphs.unbounded import Graph, unbounded
 from mpr.nodes.actor import actor
 from mpr.nodes.commit import commit
+from mpr.nodes.context import Context
 from mpr.nodes.distiller import distiller
 from mpr.nodes.environment import failed, reset, step
 from mpr.nodes.evaluator import evaluator, learns
 from mpr.nodes.guard import guard
-from mpr.nodes.kit import Kit
 from mpr.nodes.recall import recall
 from mpr.nodes.reflector import reflector
 from mpr.nodes.review import review
-from mpr.nodes.state import AgentInput, AgentState, JobOutput, Update
+from mpr.nodes.state import AgentInput, AgentState, JobOutput, Update, settings_of
 
-Node = Callable[[AgentState, Kit], Update]
+Node = Callable[[AgentState, Context], Update]
 
 
 def agent_graph(
-    kit_for: Callable[[AgentState], Kit],
+    context_for: Callable[[AgentState], Context],
     *,
     input_schema: type[Any] = AgentInput,
     output_schema: type[Any] = JobOutput,
     context_schema: type[Any] | None = None,
-    configure: Callable[[], Update] = dict,
+    configure: Callable[[], Update] = AgentState,
     checkpointer: Checkpointer = None,
 ) -> Graph:
-    """`configure` gives state for `kit_for` to read. It is called once, as a run begins, since a
-    resumed or forked run has the state but no longer the context."""
+    """`configure` gives state for `context_for` to read. It is called once, as a run begins, since
+    a resumed or forked run has the state but no longer Studio's form."""
 
     def begin(state: AgentState) -> Update:
-        chosen: Any = {} if state.get("retry") else configure()
+        chosen = Update() if state.get("retry") else configure()
         state = state | chosen
-        return {**chosen, **reset(state, kit_for(state))}
+        return {**chosen, **reset(state, context_for(state))}
 
     def after_evaluator(state: AgentState) -> Literal["recall", "reflector", "commit", "__end__"]:
         if state["outcome"] is None:
             return "recall"
-        kit = kit_for(state)
-        if not learns(state, kit, state["outcome"]):
+        context = context_for(state)
+        if not learns(state, context, state["outcome"]):
             return "__end__"
-        reflects = state["outcome"] == "lost" and state["settings"]["reflect"] and kit.reflector
+        reflects = state["outcome"] == "lost" and settings_of(state).reflect and context.reflector
         return "reflector" if reflects else "commit"
 
     builder = StateGraph(
@@ -61,7 +61,7 @@ def agent_graph(
     )
     builder.add_node("reset", begin)
     for node in (recall, actor, guard, step, evaluator, reflector, distiller, commit, review):
-        builder.add_node(node.__name__, _bind(node, kit_for))
+        builder.add_node(node.__name__, _bind(node, context_for))
     builder.add_edge(START, "reset")
     builder.add_edge("reset", "recall")
     builder.add_edge("recall", "actor")
@@ -82,19 +82,19 @@ def after_guard(state: AgentState) -> Literal["actor", "step"]:
 
 
 def after_reflector(state: AgentState) -> Literal["distiller", "commit"]:
-    return "distiller" if state["settings"]["learn"] == "rules" else "commit"
+    return "distiller" if settings_of(state).learn == "rules" else "commit"
 
 
 def after_commit(state: AgentState) -> Literal["review", "reset", "__end__"]:
-    return "review" if state["settings"]["review"] and state["decisions"] else after_review(state)
+    return "review" if settings_of(state).review and state["decisions"] else after_review(state)
 
 
 def after_review(state: AgentState) -> Literal["reset", "__end__"]:
     return "reset" if state["retry"] else "__end__"
 
 
-def _bind(node: Node, kit_for: Callable[[AgentState], Kit]) -> Any:
-    """Give a node its kit. Once an episode has ended, the nodes that play or learn pass it on."""
+def _bind(node: Node, context_for: Callable[[AgentState], Context]) -> Any:
+    """Give a node its context. Nodes that play or learn pass on an episode that has ended."""
     playing, learning = node in (recall, actor, guard, step), node in (reflector, distiller)
 
     def run(state: AgentState) -> Update:
@@ -102,11 +102,17 @@ def _bind(node: Node, kit_for: Callable[[AgentState], Kit]) -> Any:
         if (playing and outcome) or (learning and outcome == "error"):
             return {}
         try:
-            return node(state, kit_for(state))
+            return node(state, context_for(state))
         except EpisodeError as error:
             if not (playing or learning):
                 raise
             update = failed(error)
-            return update | {"episode": (state["episode"] or {}) | update} if learning else update
+            if learning and (episode := state["episode"]):
+                update["episode"] = episode | {
+                    "outcome": "error",
+                    "stop": str(error),
+                    "fatal": error.final,
+                }
+            return update
 
     return run

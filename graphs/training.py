@@ -14,8 +14,7 @@ from langgraph.graph import START, StateGraph
 from langgraph.types import Checkpointer
 
 from mpr.graphs.unbounded import Graph, unbounded
-from mpr.nodes.state import Update
-from mpr.nodes.training.course import Course, TrainingOutput, TrainingState
+from mpr.nodes.training.context import TrainingContext, TrainingOutput, TrainingState
 from mpr.nodes.training.rounds import begin, commit, line_up, play, review
 from mpr.nodes.training.study import study
 
@@ -23,39 +22,39 @@ Next = Literal["line_up", "finish"]
 
 
 def training_graph(
-    course_for: Callable[[TrainingState], Course],
+    context_for: Callable[[TrainingState], TrainingContext],
     *,
     input_schema: type[Any] = TrainingState,
     context_schema: type[Any] | None = None,
-    configure: Callable[[Any], Update] = lambda _: {},
-    finish: Callable[[TrainingState], Update] = lambda _: {},
+    configure: Callable[[Any], TrainingState] = lambda _: {},
+    finish: Callable[[TrainingState], TrainingState] = lambda _: {},
     checkpointer: Checkpointer = None,
 ) -> Graph:
-    """`configure` turns the input into state for `course_for` to read. `finish` is for a caller
+    """`configure` turns the input into state for `context_for` to read. `finish` is for a caller
     that cannot close the run after the graph returns, such as a server."""
 
-    def start(state: Any) -> Update:
+    def start(state: Any) -> TrainingState:
         return begin(state) | configure(state)
 
-    def bind(node: Callable[[TrainingState, Course], Update]) -> Any:
-        return lambda state: node(state, course_for(state))
+    def bind(node: Callable[[TrainingState, TrainingContext], TrainingState]) -> Any:
+        return lambda state: node(state, context_for(state))
 
     def next_round(state: TrainingState) -> Next:
-        course = course_for(state)
-        unsolved = len(course.tasks) - len(state["solved"]) - len(state["errors"])
-        goes_on = unsolved and not state["stop"] and state["round"] < course.schedule.rounds
+        context = context_for(state)
+        unsolved = len(context.tasks) - len(state["solved"]) - len(state["errors"])
+        goes_on = unsolved and not state["stop"] and state["round"] < context.schedule.rounds
         return "line_up" if goes_on else "finish"
 
     def after_commit(state: TrainingState) -> Literal["play", "study", "line_up", "finish"]:
-        course = course_for(state)
+        context = context_for(state)
         if state["stop"]:
             return "finish"
         if state["queue"]:
             return "play"
-        return "study" if course.learns_rules and course.settings.gate else next_round(state)
+        return "study" if context.learns_rules and context.settings.gate else next_round(state)
 
     def after_study(state: TrainingState) -> Literal["review", "line_up", "finish"]:
-        return "review" if course_for(state).settings.review else next_round(state)
+        return "review" if context_for(state).settings.review else next_round(state)
 
     builder = StateGraph(
         TrainingState, context_schema, input_schema=input_schema, output_schema=TrainingOutput

@@ -8,27 +8,29 @@ from mpr.models.asking import ask
 from mpr.models.chat import Chat
 from mpr.models.lexical import CHOOSERS
 from mpr.models.replies import read_action
-from mpr.nodes.kit import Kit
-from mpr.nodes.stage import Stage
+from mpr.nodes.context import Context
+from mpr.nodes.position import Position
 from mpr.nodes.state import AgentState, Update
 from mpr.nodes.transcript import actor_prompt, render, said
 from mpr.records import Call, Message, Try
 
 
-def actor(state: AgentState, kit: Kit) -> Update:
-    stage, job = kit.stage(state), state.get("job") or {}
+def actor(state: AgentState, context: Context) -> Update:
+    position, job = context.position(state), state.get("job") or {}
     if "action" in job and not state["tries"] and len(state["steps"]) == len(job["steps"]):
         return {"proposal": job["action"], "verdict": None}
-    if is_forced(stage.guard, stage.settings.guard):
-        return {"proposal": next(iter(stage.guard.allowed or ()), None), "verdict": None}
+    if is_forced(position.guard, position.settings.guard):
+        return {"proposal": next(iter(position.guard.allowed or ()), None), "verdict": None}
 
-    position = (state["task"], state["attempt"], len(state["steps"]), len(state["tries"]))
-    random = Random(repr((stage.settings.seed, *position)))
+    place = (state["task"], state["attempt"], len(state["steps"]), len(state["tries"]))
+    random = Random(repr((position.settings.seed, *place)))
     dropped = state["dropped"]
-    if isinstance(kit.actor, str):
-        proposal = _choose(kit.actor, stage, random)
+    if isinstance(context.actor, str):
+        proposal = _choose(context.actor, position, random)
     else:
-        proposal, dropped = _ask_within_context(kit.actor, state, kit, random.getrandbits(31))
+        proposal, dropped = _ask_within_context(
+            context.actor, state, context, random.getrandbits(31)
+        )
     return {
         "proposal": proposal["action"],
         "tries": [*state["tries"], proposal],
@@ -41,8 +43,8 @@ def is_forced(guard: Guard, guarding: bool) -> bool:
     return guarding and guard.allowed is not None and len(guard.allowed) <= 1
 
 
-def _choose(name: str, stage: Stage, random: Random) -> Try:
-    situation, allowed = stage.situation, stage.guard.allowed
+def _choose(name: str, position: Position, random: Random) -> Try:
+    situation, allowed = position.situation, position.guard.allowed
     if allowed is None:
         raise InputError(
             f"The {name} actor chooses among offered actions, and this environment lists none. "
@@ -53,11 +55,13 @@ def _choose(name: str, stage: Stage, random: Random) -> Try:
     return Try(action=action, thought="", calls=[], rejection=None)
 
 
-def _ask_within_context(chat: Chat, state: AgentState, kit: Kit, seed: int) -> tuple[Try, int]:
+def _ask_within_context(
+    chat: Chat, state: AgentState, context: Context, seed: int
+) -> tuple[Try, int]:
     """On an overflow, leave out the older half of the steps that are still in the prompt."""
     while True:
         try:
-            return _ask(chat, state, kit, seed), state["dropped"]
+            return _ask(chat, state, context, seed), state["dropped"]
         except ContextOverflow as error:
             droppable = len(state["steps"]) - 1 - state["dropped"]
             if droppable <= 0:
@@ -66,9 +70,9 @@ def _ask_within_context(chat: Chat, state: AgentState, kit: Kit, seed: int) -> t
             state = {**state, "dropped": state["dropped"] + (droppable + 1) // 2}
 
 
-def _ask(chat: Chat, state: AgentState, kit: Kit, seed: int) -> Try:
-    stage = kit.stage(state)
-    settings, allowed = stage.settings, stage.guard.allowed
+def _ask(chat: Chat, state: AgentState, context: Context, seed: int) -> Try:
+    position = context.position(state)
+    settings, allowed = position.settings, position.guard.allowed
     # The local model is too small to form commands unaided; others get no help unless asked.
     by_default = chat.local and settings.guard
     listing = by_default if settings.show_actions is None else settings.show_actions
@@ -81,11 +85,11 @@ def _ask(chat: Chat, state: AgentState, kit: Kit, seed: int) -> Try:
     def propose(prompt: list[Message]) -> Try:
         options = {"choices": choices or None, "temperature": settings.temperature, "seed": seed}
         calls.append(ask(chat, "actor", prompt, earlier + calls, **options))
-        offered = stage.situation.offered if settings.guard else None
-        reading = read_action(calls[-1]["reply"], stage.situation.syntax, offered)
+        offered = position.situation.offered if settings.guard else None
+        reading = read_action(calls[-1]["reply"], position.situation.syntax, offered)
         return Try(action=reading.action, thought=reading.thought, calls=calls, rejection=None)
 
-    prompt = actor_prompt(state, kit.traits, allowed, listing)
+    prompt = actor_prompt(state, context.traits, allowed, listing)
     draft = propose(prompt)
     if not settings.critique or draft["action"] is None:
         return draft

@@ -3,34 +3,34 @@
 from mpr.memory.learning.step import learn_from
 from mpr.memory.mining.plans import shorten
 from mpr.memory.rules.facts import Trail
-from mpr.nodes.kit import Kit
-from mpr.nodes.state import AgentState, Update
+from mpr.nodes.context import Context
+from mpr.nodes.state import AgentState, Update, settings_of
 from mpr.records import Episode
 
 LESSONS_KEPT = 3
 
 
-def commit(state: AgentState, kit: Kit) -> Update:
-    episode, settings = state["episode"], state["settings"]
+def commit(state: AgentState, context: Context) -> Update:
+    episode, settings = state["episode"], settings_of(state)
     assert episode is not None
     if state.get("job"):
         # Its caller commits, so that episodes played side by side are judged in a fixed order.
         return {}
-    snapshot, changes = kit.snapshot(), None
-    if settings["learn"] == "rules" and kit.memory is not None and state["outcome"] != "error":
+    snapshot, changes = context.snapshot(), None
+    if settings.learn == "rules" and context.memory is not None and state["outcome"] != "error":
         changes = learn_from(
-            episode, kit.memory, list(kit.wins), replay_safe=kit.traits.replay_safe
+            episode, context.memory, list(context.wins), replay_safe=context.traits.replay_safe
         )
         if state["won"]:
-            kit.wins.append(_needed_steps(episode, kit))
-    if kit.record:
-        kit.record(episode, snapshot, changes)
+            context.wins.append(_needed_steps(episode, context))
+    if context.record:
+        context.record(episode, snapshot, changes)
     return {
         "decisions": state["decisions"] + (changes.decisions if changes else []),
         "lessons": with_lesson(state["lessons"], episode),
         "retry": state["outcome"] == "lost"
-        and kit.traits.replay_safe
-        and state["attempt"] < settings["attempts"],
+        and context.traits.replay_safe
+        and state["attempt"] < settings.attempts,
     }
 
 
@@ -41,8 +41,8 @@ def with_lesson(lessons: list[str], episode: Episode) -> list[str]:
     return [*lessons, episode["lesson"]["reflection"]][-LESSONS_KEPT:]
 
 
-def _needed_steps(episode: Episode, kit: Kit) -> Trail:
-    if not kit.traits.replay_safe:
+def _needed_steps(episode: Episode, context: Context) -> Trail:
+    if not context.traits.replay_safe:
         return Trail.of(episode)
-    moves, _ = shorten(episode, kit.sessions.replay)
+    moves, _ = shorten(episode, context.sessions.replay)
     return Trail.walk(episode["id"], episode["task"], episode["start"], moves)

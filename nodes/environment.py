@@ -5,7 +5,7 @@ from difflib import get_close_matches
 from uuid import uuid4
 
 from mpr.errors import EpisodeError, InputError
-from mpr.nodes.kit import Kit
+from mpr.nodes.context import Context
 from mpr.nodes.state import AgentState, Job, Update
 from mpr.records import Seen, Step, Try
 from mpr.rule import shown
@@ -15,15 +15,15 @@ def failed(error: EpisodeError) -> Update:
     return {"outcome": "error", "stop": str(error), "fatal": error.final}
 
 
-def reset(state: AgentState, kit: Kit) -> Update:
+def reset(state: AgentState, context: Context) -> Update:
     """Begin an attempt. Every key is set, since a thread keeps the state of its last run."""
     job, retry = state.get("job") or Job(), state.get("retry", False)
-    task = job.get("task") or _known_task(state.get("task"), kit)
+    task = job.get("task") or _known_task(state.get("task"), context)
     steps = job.get("steps", [])
     fresh = AgentState(
         task=task,
         attempt=state["attempt"] + 1 if retry else job.get("attempt", 1),
-        settings=state["settings"] if retry else job.get("settings") or kit.settings.as_json(),
+        settings=state["settings"] if retry else job.get("settings") or context.settings.as_json(),
         lessons=state["lessons"] if retry else job.get("lessons", []),
         decisions=state["decisions"] if retry else [],
         key=uuid4().hex,
@@ -47,30 +47,30 @@ def reset(state: AgentState, kit: Kit) -> Update:
         episode=None,
     )
     try:
-        fresh["start"] = kit.sessions.start(fresh["key"], task)
+        fresh["start"] = context.sessions.start(fresh["key"], task)
     except EpisodeError as error:
         return {**fresh, **failed(error)}
-    snapshot = kit.stage(fresh).snapshot
+    snapshot = context.position(fresh).snapshot
     hits = [hit["id"] for step in steps if step["recall"] for hit in step["recall"]["injected"]]
     past = [snapshot.rules[id_] for id_ in hits if id_ in snapshot.rules]
     fresh["rules"] = {rule.id: shown(rule) for rule in past if rule.active}
     fresh["recalled"] = [rule["text"] for rule in fresh["rules"].values()]
-    fresh["memory_version"] = snapshot.version if kit.memory else None
+    fresh["memory_version"] = snapshot.version if context.memory else None
     fresh["observation"] = (steps[-1]["result"] if steps else fresh["start"])["text"]
-    return {**fresh}
+    return fresh
 
 
-def step(state: AgentState, kit: Kit) -> Update:
+def step(state: AgentState, context: Context) -> Update:
     """Execute the action that the guard let through."""
-    stage, verdict = kit.stage(state), state["verdict"]
-    action, guard = state["proposal"], stage.guard
+    position, verdict = context.position(state), state["verdict"]
+    action, guard = state["proposal"], position.guard
     if verdict is None or action is None:
         raise InputError("There is no action to execute. Set `proposal` before the guard.")
     edited = action != verdict["action"]
     if edited and (rejection := guard.check_constraints(action)):
         raise InputError(f"`{action}` breaks a constraint: {rejection['reason']} Choose another.")
     try:
-        result = kit.sessions.step(state["key"], state["task"], state["steps"], action)
+        result = context.sessions.step(state["key"], state["task"], state["steps"], action)
     except EpisodeError as error:
         # The action may have taken effect, so the record must show that it was sent.
         sent = Try(action=action, thought="", calls=[], rejection=None)
@@ -79,7 +79,7 @@ def step(state: AgentState, kit: Kit) -> Update:
 
     rejections = [each["rejection"] for each in state["tries"] if each["rejection"]]
     rejected_by = [rejection["rule"] for rejection in rejections if rejection["rule"]]
-    overridden = guard.check(action) if stage.settings.guard else None
+    overridden = guard.check(action) if position.settings.guard else None
     yielded = [overridden["rule"]] if overridden and overridden["rule"] else []
     record = Step(
         recall=state["recall"],
@@ -94,9 +94,9 @@ def step(state: AgentState, kit: Kit) -> Update:
         result=result,
     )
     used = (*record["fired"], *record["yielded"], *record["shadow"])
-    new = {id_: shown(stage.rules[id_]) for id_ in used if id_ in stage.rules}
-    if kit.on_step:
-        kit.on_step()
+    new = {id_: shown(position.rules[id_]) for id_ in used if id_ in position.rules}
+    if context.on_step:
+        context.on_step()
     return {
         "steps": [*state["steps"], record],
         "actions": [*state["actions"], action],
@@ -107,13 +107,15 @@ def step(state: AgentState, kit: Kit) -> Update:
     }
 
 
-def _known_task(task: str | None, kit: Kit) -> str:
-    if not kit.task_ids:
-        raise InputError(f"{kit.traits.name} has no tasks. Its tasks() must return at least one.")
-    if not task or task in kit.task_ids:
-        return task or kit.task_ids[0]
-    containing = [known for known in kit.task_ids if task in known]
+def _known_task(task: str | None, context: Context) -> str:
+    if not context.task_ids:
+        raise InputError(
+            f"{context.traits.name} has no tasks. Its tasks() must return at least one."
+        )
+    if not task or task in context.task_ids:
+        return task or context.task_ids[0]
+    containing = [known for known in context.task_ids if task in known]
     if len(containing) == 1:
         return containing[0]
-    close = containing or get_close_matches(task, kit.task_ids) or kit.task_ids
+    close = containing or get_close_matches(task, context.task_ids) or context.task_ids
     raise InputError(f"No single task is named `{task}`. Try one of: {', '.join(close[:3])}.")

@@ -3,28 +3,28 @@
 import time
 
 from mpr.memory.learning.signals import cycle_length, signals_of
-from mpr.nodes.kit import Kit
-from mpr.nodes.state import AgentState, Job, Update
+from mpr.nodes.context import Context
+from mpr.nodes.state import AgentState, Job, Update, settings_of
 from mpr.records import Episode, Outcome
 from mpr.settings import Settings
 
 
-def evaluator(state: AgentState, kit: Kit) -> Update:
+def evaluator(state: AgentState, context: Context) -> Update:
     outcome, stop = state["outcome"], state["stop"]
     if outcome is None:
-        outcome, stop = _judge(state, kit.stage(state).settings)
+        outcome, stop = _judge(state, context.position(state).settings)
     if outcome is None:
         return {}
-    episode = _record(state, kit, outcome, stop)
-    kit.release(state)
-    if kit.record and not state.get("job") and not learns(state, kit, outcome):
-        kit.record(episode, kit.snapshot(), None)
+    episode = _record(state, context, outcome, stop)
+    context.release(state)
+    if context.record and not state.get("job") and not learns(state, context, outcome):
+        context.record(episode, context.snapshot(), None)
     return {"outcome": outcome, "stop": stop, "won": outcome == "won", "episode": episode}
 
 
-def learns(state: AgentState, kit: Kit, outcome: Outcome | None) -> bool:
-    learn = state["settings"]["learn"]
-    return outcome != "error" and (learn == "lessons" or (learn == "rules" and kit.can_learn))
+def learns(state: AgentState, context: Context, outcome: Outcome | None) -> bool:
+    learn = settings_of(state).learn
+    return outcome != "error" and (learn == "lessons" or (learn == "rules" and context.can_learn))
 
 
 def _judge(state: AgentState, settings: Settings) -> tuple[Outcome | None, str]:
@@ -41,15 +41,15 @@ def _judge(state: AgentState, settings: Settings) -> tuple[Outcome | None, str]:
     return None, ""
 
 
-def _record(state: AgentState, kit: Kit, outcome: Outcome, stop: str) -> Episode:
+def _record(state: AgentState, context: Context, outcome: Outcome, stop: str) -> Episode:
     job = state.get("job") or Job()
     episode = Episode(
         id=job.get("id") or f"{state['key'][:8]}-{time.time_ns() % 16**6:06x}",
         kind=job.get("kind", "attempt"),
         task=state["task"],
         attempt=state["attempt"],
-        actor=kit.actor_name,
-        environment=kit.traits.name,
+        actor=context.actor_name,
+        environment=context.traits.name,
         settings=state["settings"],
         memory=state["memory_version"],
         start=state["start"],

@@ -1,12 +1,12 @@
 """The `reflector` node: say why an episode was lost, and which step is to blame."""
 
 from mpr.memory.learning.reflection import Background, reflect
-from mpr.nodes.kit import Kit
+from mpr.nodes.context import Context
 from mpr.nodes.state import AgentState, Update
 
 
-def reflector(state: AgentState, kit: Kit) -> Update:
+def reflector(state: AgentState, context: Context) -> Update:
     episode = state["episode"]
-    assert episode is not None and kit.reflector is not None
+    assert episode is not None and context.reflector is not None
     background = (state.get("job") or {}).get("background", Background())
-    return {"episode": {**episode, "lesson": reflect(kit.reflector, episode, background)}}
+    return {"episode": {**episode, "lesson": reflect(context.reflector, episode, background)}}

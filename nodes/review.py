@@ -6,16 +6,16 @@ from typing import Any
 from langgraph.types import interrupt
 
 from mpr.memory.store.memory import RuleMemory
-from mpr.nodes.kit import Kit
+from mpr.nodes.context import Context
 from mpr.nodes.state import AgentState, Update
 from mpr.records import Decision
 
 HOW = 'Resume with {"approve": [ids], "retire": [ids]}, with "all", or with "none".'
 
 
-def review(state: AgentState, kit: Kit) -> Update:
-    assert kit.memory is not None
-    return {"decisions": state["decisions"] + ask_person(kit.memory, state["decisions"])}
+def review(state: AgentState, context: Context) -> Update:
+    assert context.memory is not None
+    return {"decisions": state["decisions"] + ask_person(context.memory, state["decisions"])}
 
 
 def ask_person(memory: RuleMemory, decisions: Sequence[Decision]) -> list[Decision]:

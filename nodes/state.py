@@ -1,14 +1,13 @@
 """The agent graph's state. It is plain JSON, so any checkpoint can be resumed or forked."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 from typing_extensions import TypedDict
 
 from mpr.memory.learning.reflection import Background
-from mpr.records import Decision, Episode, Json, Outcome, Recall, Rejection, Seen, Shown, Step, Try
-
-Update = dict[str, Any]
+from mpr.records import Decision, Episode, Outcome, Recall, Rejection, Seen, Shown, Step, Try
+from mpr.settings import SavedSettings, Settings
 
 
 class Job(TypedDict, total=False):
@@ -18,7 +17,7 @@ class Job(TypedDict, total=False):
     kind: Literal["attempt", "trial"]
     task: str
     attempt: int
-    settings: Json
+    settings: SavedSettings
     lessons: list[str]
     """Notes from this task's earlier attempts, when `learn` is `lessons`."""
     background: Background
@@ -53,7 +52,7 @@ class JobOutput(AgentOutput, total=False):
     episode: Episode | None
 
 
-class Verdict(TypedDict):
+class GuardResult(TypedDict):
     action: str | None
     allowed: bool
     by: Literal["actor", "forced", "fallback", "user"]
@@ -64,7 +63,7 @@ class AgentState(JobOutput, total=False):
     # What a person reads, and may edit, at a stop.
     recalled: list[str]
     proposal: str | None
-    verdict: Verdict | None
+    verdict: GuardResult | None
 
     # The step in hand.
     recall: Recall | None
@@ -74,7 +73,7 @@ class AgentState(JobOutput, total=False):
     job: Job | None
     key: str
     """Names this attempt in the cache of live sessions."""
-    settings: Json
+    settings: SavedSettings
     folder: str
     """In Studio: the run folder that records this episode."""
     start: Seen
@@ -87,3 +86,11 @@ class AgentState(JobOutput, total=False):
     began: float
     fatal: bool
     retry: bool
+
+
+Update = AgentState
+"""What a node returns: the keys that it changes."""
+
+
+def settings_of(state: AgentState) -> Settings:
+    return Settings.from_json(state["settings"])

@@ -12,8 +12,8 @@ from mpr.memory.mining.miner import mine
 from mpr.memory.mining.plans import shorten
 from mpr.memory.rules.facts import Trail, Vocabulary
 from mpr.memory.rules.power import in_order
-from mpr.nodes.state import Job, Update
-from mpr.nodes.training.course import Course, TrainingState
+from mpr.nodes.state import Job
+from mpr.nodes.training.context import TrainingContext, TrainingState
 from mpr.nodes.training.rounds import play_jobs, write
 from mpr.records import Episode, Json
 from mpr.rule import StoredRule, digest
@@ -23,44 +23,44 @@ MAX_CYCLES = 3
 """A trial's wins are new plans, which may mine a better list. This bounds that loop."""
 
 
-def study(state: TrainingState, course: Course) -> Update:
-    key, experience = f"round {state['round']}", course.experience
-    if recorded := course.journal.commit(key):
+def study(state: TrainingState, context: TrainingContext) -> TrainingState:
+    key, experience = f"round {state['round']}", context.experience
+    if recorded := context.journal.commit(key):
         for plan in recorded["plans"]:
             if plan["episode"] not in experience.examined:
                 experience.add_plan(plan)
         experience.trials.update(recorded["trials"])
     else:
         try:
-            recorded = _Session(course, key).run(state["played"])
+            recorded = _Session(context, key).run(state["played"])
         except EpisodeError as error:
             return {"stop": str(error)}
-        course.journal.add_commit(key, recorded)
-    return {"decisions": [*state["decisions"], *write(Commit.from_json(recorded), course)]}
+        context.journal.add_commit(key, recorded)
+    return {"decisions": [*state["decisions"], *write(Commit.from_json(recorded), context)]}
 
 
 class _Session:
     """One study, with what it spent."""
 
-    def __init__(self, course: Course, name: str) -> None:
-        self.course, self.name, self.experience = course, name, course.experience
-        self.ledger = Ledger(course.kit.snapshot())
+    def __init__(self, context: TrainingContext, name: str) -> None:
+        self.context, self.name, self.experience = context, name, context.experience
+        self.ledger = Ledger(context.agent.snapshot())
         self.plans: list[Json] = []
         self.replay_steps = 0
         self.results: dict[str, Result] = {}
 
     def run(self, played: Sequence[str]) -> Json:
-        course, plans = self.course, self.experience.plans
+        context, plans = self.context, self.experience.plans
         spent = set(self.experience.trials)
         fresh = self._make_plans(played)
-        recheck(self.ledger, (Trail.of(course.journal.episode(id_)) for id_ in played), fresh)
-        for _ in range(MAX_CYCLES if course.kit.traits.replay_safe else 0):
+        recheck(self.ledger, (Trail.of(context.journal.episode(id_)) for id_ in played), fresh)
+        for _ in range(MAX_CYCLES if context.agent.traits.replay_safe else 0):
             study, mined = self._study(), None
-            if course.schedule.mine and fresh:
-                course.report(f"{self.name}: mining {len(plans)} plans")
+            if context.schedule.mine and fresh:
+                context.report(f"{self.name}: mining {len(plans)} plans")
                 mined = study.admit(mine(plans, self.experience.habits))
-            course.report(f"{self.name}: trying rules")
-            if course.settings.guard:
+            context.report(f"{self.name}: trying rules")
+            if context.settings.guard:
                 study.try_rules(mined)
             fresh = self._make_plans([id_ for id_, result in self.results.items() if result.won])
             recheck(self.ledger, fresh, fresh)
@@ -73,10 +73,10 @@ class _Session:
         }
 
     def _study(self) -> Study:
-        course, plans = self.course, self.experience.plans
+        context, plans = self.context, self.experience.plans
         start = self.experience.start
         vocabulary = Vocabulary.of(start) if start else Vocabulary()
-        where = (course.kit.traits.name, course.kit.actor_name)
+        where = (context.agent.traits.name, context.agent.actor_name)
         gate = Gate(
             self.ledger,
             vocabulary,
@@ -86,20 +86,20 @@ class _Session:
             wins=plans,
         )
         # A holder, a challenger and some pruning must all fit under the cap.
-        tasks = course.tasks[: min(TRIAL_TASKS, max(1, course.schedule.trials // 3))]
-        return Study(gate, tasks, self._play, course.settings.review)
+        tasks = context.tasks[: min(TRIAL_TASKS, max(1, context.schedule.trials // 3))]
+        return Study(gate, tasks, self._play, context.settings.review)
 
     def _make_plans(self, episodes: Sequence[str]) -> list[Trail]:
-        kit, fresh = self.course.kit, []
+        agent, fresh = self.context.agent, []
         for id_ in episodes:
-            if not self.experience.wants(self.course.journal.task_of(id_), id_):
+            if not self.experience.wants(self.context.journal.task_of(id_), id_):
                 continue
-            episode = self.course.journal.episode(id_)
+            episode = self.context.journal.episode(id_)
             if episode["outcome"] != "won":
                 continue
             moves = [(step["action"], step["result"]) for step in episode["steps"]]
-            if kit.traits.replay_safe:
-                moves, steps = shorten(episode, kit.sessions.replay)
+            if agent.traits.replay_safe:
+                moves, steps = shorten(episode, agent.sessions.replay)
                 self.replay_steps += steps
             plan = {"episode": id_, "task": episode["task"], "start": episode["start"]}
             self.plans.append(plan | {"moves": moves})
@@ -107,12 +107,12 @@ class _Session:
         return fresh
 
     def _play(self, rules: Sequence[StoredRule], tasks: Sequence[str]) -> Results:
-        course, trials = self.course, self.experience.trials
+        context, trials = self.context, self.experience.trials
         behaviour = {"id", "text", "effect", "action", "when", "priority", "source"}
         only = [rule.model_dump(include=behaviour) for rule in in_order(rules)]
-        settings = course.settings.but(only=only, learn="off").as_json()
-        ids = {task: f"{course.journal.id}-t{digest([only, task])[:10]}" for task in tasks}
-        if len(trials | set(ids.values())) > course.schedule.trials:
+        settings = context.settings.but(only=only, learn="off").as_json()
+        ids = {task: f"{context.journal.id}-t{digest([only, task])[:10]}" for task in tasks}
+        if len(trials | set(ids.values())) > context.schedule.trials:
             raise OutOfTrials
         trials.update(ids.values())
         jobs = (
@@ -121,7 +121,7 @@ class _Session:
             if id_ not in self.results
         )
         stops: list[str] = []
-        found = {each["id"]: self._result(each) for each in play_jobs(jobs, course, stops)}
+        found = {each["id"]: self._result(each) for each in play_jobs(jobs, context, stops)}
         # In the order asked for, not the order of finishing, so that a run can be repeated.
         self.results |= {id_: found[id_] for id_ in ids.values() if id_ in found}
         if any(id_ not in self.results for id_ in ids.values()):
@@ -130,5 +130,5 @@ class _Session:
 
     def _result(self, episode: Episode) -> Result:
         fired = {id_: each for id_, each in evidence_of(episode) if each.fired}
-        used = len(episode["steps"]) / self.course.settings.max_steps
+        used = len(episode["steps"]) / self.context.settings.max_steps
         return Result(episode["id"], episode["outcome"] == "won", used, fired)

@@ -12,13 +12,14 @@ from mpr.graphs.agent import agent_graph
 from mpr.graphs.unbounded import Graph
 from mpr.memory.store.memory import RuleMemory
 from mpr.models.budget import Budget
+from mpr.nodes.context import Context
 from mpr.nodes.state import AgentOutput
 from mpr.runs.recording import Recording, agent_header
-from mpr.runs.runner import Resources, play_run, training_schedule
+from mpr.runs.runner import Runner, training_schedule
 from mpr.runs.selection import select_tasks
-from mpr.runs.setup import MemorySpec, Model, Setup
 from mpr.runs.summary import Summary
-from mpr.settings import Schedule, Settings, preset_settings
+from mpr.settings import Settings, preset_settings
+from mpr.spec import AgentSpec, MemorySpec, Model
 
 Memory = RuleMemory | str | Path
 INTERNAL_SETTINGS = ("only", "profile")
@@ -38,11 +39,11 @@ def build_agent(
 
     `out` names a run folder to which each episode is added, for `mpr debug`.
     """
-    setup = _setup(environment, model, actor_model, memory, _settings(Settings(), settings))
-    kit = setup.open()
+    spec = _spec(environment, model, actor_model, memory, _settings(Settings(), settings))
+    context = Context.open(spec)
     if out is not None:
-        kit.record = Recording(Path(out), agent_header(setup, kit))
-    return agent_graph(lambda _: kit, output_schema=AgentOutput, checkpointer=checkpointer)
+        context.record = Recording(Path(out), agent_header(context))
+    return agent_graph(lambda _: context, output_schema=AgentOutput, checkpointer=checkpointer)
 
 
 def train(
@@ -64,12 +65,11 @@ def train(
     """Play the tasks in rounds, and learn rules into the memory. The same `out` resumes."""
     _check_counts(tasks=tasks, rounds=rounds, trials=trials, workers=workers)
     chosen = _settings(preset_settings(preset, training=True), settings)
-    setup = _setup(environment, model, actor_model, memory, chosen)
-    resources = Resources(workers, Budget(max_tokens))
-    kit = setup.open(resources.budget)
-    schedule = training_schedule(kit, workers, rounds=rounds, mine=mine, trials=trials)
+    spec = _spec(environment, model, actor_model, memory, chosen)
+    context = Context.open(spec, Budget(max_tokens))
+    schedule = training_schedule(context, workers, rounds=rounds, mine=mine, trials=trials)
     selected = select_tasks(tasks_of(environment), tasks, seed=chosen.seed)
-    return play_run(setup, kit, selected, schedule, Path(out) if out else None, resources)
+    return Runner(context, selected, schedule, workers).play(Path(out) if out else None)
 
 
 def evaluate(
@@ -87,13 +87,12 @@ def evaluate(
     """Play each task once, writing nothing to the memory. `memory=None` plays without rules."""
     _check_counts(tasks=tasks, workers=workers)
     chosen = _settings(preset_settings(preset, training=False), settings).but(learn="off")
-    setup = _setup(environment, model, None, memory, chosen)
-    resources = Resources(workers, Budget(max_tokens))
-    kit = setup.open(resources.budget)
-    if kit.memory is not None:
-        kit.memory.require()
+    spec = _spec(environment, model, None, memory, chosen)
+    context = Context.open(spec, Budget(max_tokens))
+    if context.memory is not None:
+        context.memory.require()
     selected = select_tasks(tasks_of(environment), tasks, seed=chosen.seed)
-    return play_run(setup, kit, selected, Schedule(), Path(out) if out else None, resources)
+    return Runner(context, selected, workers=workers).play(Path(out) if out else None)
 
 
 def _settings(base: Settings, given: dict[str, Any]) -> Settings:
@@ -110,17 +109,17 @@ def _check_counts(**counts: int | None) -> None:
             raise InputError(f"`{name}` must be a whole number, {least} or more.")
 
 
-def _setup(
+def _spec(
     environment: Environment,
     model: Model,
     actor_model: Model | None,
     memory: Memory | None,
     settings: Settings,
-) -> Setup:
+) -> AgentSpec:
     require_environment(environment)
     frozen = settings.learn == "off"
     place = MemorySpec(str(memory), frozen=frozen) if isinstance(memory, str | Path) else memory
     actor = model if actor_model is None else actor_model
-    return Setup(
+    return AgentSpec(
         environment, {"actor": actor, "reflector": model, "distiller": model}, place, settings
     )

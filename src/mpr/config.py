@@ -32,7 +32,7 @@ TABLES = (*get_args(Role), "embedder")
 M = TypeVar("M", bound=BaseModel)
 
 
-class Settings(BaseModel):
+class TopLevel(BaseModel):
     """The top-level keys. None means not given."""
 
     model_config = ConfigDict(
@@ -70,7 +70,7 @@ class Table(ModelOptions):
     model: Name | None = None
 
 
-class Source(Settings):
+class Source(TopLevel):
     """What one place says: the flags, the variables, the file or one of its profiles."""
 
     actor: Table = Table()
@@ -79,7 +79,7 @@ class Source(Settings):
     embedder: Table = Table()
 
 
-class Config(Settings):
+class Config(TopLevel):
     """The settings in force. `sources` holds where they came from, strongest first."""
 
     sources: tuple[Source, ...] = Field((), repr=False, exclude=True)
@@ -87,7 +87,7 @@ class Config(Settings):
 
     def role(self, role: Role) -> ModelConfig | None:
         """The model for a role, or None if nothing names one."""
-        return _resolve(self.sources or [Source(**_given(self, Settings))], role)
+        return _resolve(self.sources or [Source(**_given(self, TopLevel))], role)
 
     @property
     def embedder(self) -> ModelConfig | None:
@@ -127,7 +127,7 @@ def load_config(flags: Mapping[str, Any] = {}, path: Path | None = None) -> Conf
 
 
 def _merge(sources: Sequence[Source], profiles: dict[str, Source]) -> Config:
-    values = {k: v for source in reversed(sources) for k, v in _given(source, Settings).items()}
+    values = {k: v for source in reversed(sources) for k, v in _given(source, TopLevel).items()}
     for key in values.keys() & {"data", "reply_cache"}:
         values[key] = values[key].expanduser()
     return Config(**values, sources=tuple(sources), profiles=profiles)
@@ -204,7 +204,7 @@ def _without(table: dict[str, Any], *keys: str) -> dict[str, Any]:
 
 
 def _variables(files: Sequence[Source]) -> Source:
-    known = {f"MPR_{key.upper()}": key for key in Settings.model_fields}
+    known = {f"MPR_{key.upper()}": key for key in TopLevel.model_fields}
     keys = {getattr(file, table).api_key_env for file in files for table in TABLES}
     for name in os.environ:
         if name.startswith("MPR_") and name not in {*known, *NOT_SETTINGS, *keys}:
@@ -279,7 +279,7 @@ def _validate(kind: type[M], values: Mapping[str, Any], label: str) -> M:
         fix = 'Keep the key in a variable, and name that in a role\'s table: api_key_env = "NAME".'
     elif key in Table.model_fields:
         fix = "It belongs in a role's table, such as [actor]."
-    elif key in Settings.model_fields and key != "max_tokens":
+    elif key in TopLevel.model_fields and key != "max_tokens":
         fix = "It belongs at the top, above the first table."
     else:
         fix = suggest(key, kind.model_fields)

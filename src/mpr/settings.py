@@ -2,10 +2,13 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError
 
 from mpr.errors import InputError
 from mpr.rule import StoredRule
+
+SavedSettings = dict[str, JsonValue]
+"""`Settings` as a checkpoint holds them. `Settings.from_json` reads and checks them."""
 
 
 class Settings(BaseModel):
@@ -54,7 +57,11 @@ class Settings(BaseModel):
                 raise InputError(f"Unknown setting `{name}`. Known: {known}.") from error
             raise InputError(f"Setting `{name}`: {first['msg']}.") from error
 
-    def as_json(self) -> dict[str, Any]:
+    @staticmethod
+    def from_json(saved: SavedSettings) -> "Settings":
+        return Settings().but(**saved)
+
+    def as_json(self) -> SavedSettings:
         return self.model_dump(mode="json")
 
 

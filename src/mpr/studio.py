@@ -19,18 +19,18 @@ from mpr.graphs.agent import agent_graph
 from mpr.graphs.training import training_graph
 from mpr.graphs.unbounded import Graph
 from mpr.models.budget import Budget
-from mpr.nodes.kit import Kit
-from mpr.nodes.state import AgentOutput, AgentState, Update
-from mpr.nodes.training.course import Course, TrainingState
+from mpr.nodes.context import Context
+from mpr.nodes.state import AgentOutput, AgentState, Update, settings_of
+from mpr.nodes.training.context import TrainingContext, TrainingState
 from mpr.rule import digest
+from mpr.runs.flags import environment_from
 from mpr.runs.journal import RunJournal
 from mpr.runs.players import LocalPlayer
 from mpr.runs.recording import Recording, agent_header
-from mpr.runs.request import environment_from
 from mpr.runs.runner import run_header, training_schedule
 from mpr.runs.selection import select_tasks
-from mpr.runs.setup import MemorySpec, Setup, models_from
 from mpr.settings import Settings, preset_settings
+from mpr.spec import AgentSpec, MemorySpec, models_from
 from mpr.studio_forms import (
     DEFAULT_PROFILE,
     AgentForm,
@@ -65,16 +65,16 @@ class Studio:
         self._config = config
         self._lock = threading.RLock()
         self._opened = cache(self._open)
-        self._kits = lru_cache(maxsize=64)(self._kit)
-        self._courses: dict[str, Course] = {}
+        self._contexts = lru_cache(maxsize=64)(self._context)
+        self._trainings: dict[str, TrainingContext] = {}
         self.agent = agent_graph(
-            self._kit_for,
+            self._context_for,
             output_schema=AgentOutput,
             context_schema=with_profiles(AgentForm, list(config.profiles)),
             configure=self._begin_agent,
         )
         self.training = training_graph(
-            self._course_for,
+            self._training_for,
             input_schema=TrainingInput,
             context_schema=with_profiles(Form, list(config.profiles)),
             configure=self._begin_training,
@@ -84,56 +84,58 @@ class Studio:
     def _begin_agent(self) -> Update:
         settings = self._from_form()
         with self._lock:
-            folder = _agent_folder(*self._opened(settings.profile))
+            folder = _agent_folder(self._opened(settings.profile))
         return {"settings": settings.as_json(), "folder": str(folder)}
 
-    def _kit_for(self, state: AgentState) -> Kit:
+    def _context_for(self, state: AgentState) -> Context:
         with self._lock:
-            return self._kits(Settings().but(**state["settings"]))
+            return self._contexts(settings_of(state))
 
-    def _kit(self, settings: Settings) -> Kit:
-        setup, kit = self._opened(settings.profile)
-        record = Recording(_agent_folder(setup, kit), agent_header(setup, kit))
-        own = replace(kit, settings=settings, record=record)
+    def _context(self, settings: Settings) -> Context:
+        context = self._opened(settings.profile)
+        record = Recording(_agent_folder(context), agent_header(context))
+        own = replace(context, settings=settings, record=record)
         # An episode whose settings are edited at a stop goes on in the same session.
-        own.sessions = kit.sessions
+        own.sessions = context.sessions
         return own
 
-    def _begin_training(self, given: TrainingInput) -> Update:
+    def _begin_training(self, given: TrainingInput) -> TrainingState:
         size = read_size(given).model_dump(exclude_unset=True)
         return {"options": {"size": size, "settings": self._from_form().as_json()}}
 
-    def _course_for(self, state: TrainingState) -> Course:
+    def _training_for(self, state: TrainingState) -> TrainingContext:
         with self._lock:
-            if state["run"] not in self._courses:
-                self._courses[state["run"]] = self._course(state)
-            return self._courses[state["run"]]
+            if state["run"] not in self._trainings:
+                self._trainings[state["run"]] = self._open_training(state)
+            return self._trainings[state["run"]]
 
-    def _course(self, state: TrainingState) -> Course:
-        settings = Settings().but(**state["options"]["settings"])
+    def _open_training(self, state: TrainingState) -> TrainingContext:
+        settings = Settings.from_json(state["options"]["settings"])
         size = read_size(state["options"]["size"])
-        setup, shared = self._opened(settings.profile)
-        kit, limits = replace(shared, settings=settings), {}
-        if kit.traits.replay_safe:
+        shared = self._opened(settings.profile)
+        context, limits = replace(shared, settings=settings), {}
+        if context.traits.replay_safe:
             # Trials cost a model's tokens, so a model plays them only when asked to.
-            wanted = isinstance(kit.actor, str) or "trials" in size.model_fields_set
+            wanted = isinstance(context.actor, str) or "trials" in size.model_fields_set
             limits = {"rounds": size.rounds, "trials": size.trials if wanted else 0}
-        schedule = training_schedule(kit, **limits)
-        tasks = select_tasks(tasks_of(kit.environment), size.tasks, seed=settings.seed)
+        schedule = training_schedule(context, **limits)
+        tasks = select_tasks(tasks_of(context.environment), size.tasks, seed=settings.seed)
         # A client can edit the state, so no part of it is used as a path.
         folder = RUNS / f"studio-training-{digest(state['run'])[:8]}"
-        journal = RunJournal(folder, run_header(setup, kit, tasks, schedule))
-        course = Course(kit, LocalPlayer(kit), journal, [task.id for task in tasks], schedule)
-        _recover_experience(course, journal)
-        return course
+        journal = RunJournal(folder, run_header(context, tasks, schedule))
+        training = TrainingContext(
+            context, LocalPlayer(context), journal, [task.id for task in tasks], schedule
+        )
+        _recover_experience(training, journal)
+        return training
 
-    def _finish_training(self, state: TrainingState) -> Update:
-        course = self._course_for(state)
+    def _finish_training(self, state: TrainingState) -> TrainingState:
+        training = self._training_for(state)
         errors = len(state["errors"])
         stop = state["stop"] or (f"An error ended {errors} episodes." if errors else "")
-        with self._lock, cast(RunJournal, course.journal) as journal:
-            del self._courses[state["run"]]
-            journal.note_rules(course.kit.snapshot())
+        with self._lock, cast(RunJournal, training.journal) as journal:
+            del self._trainings[state["run"]]
+            journal.note_rules(training.agent.snapshot())
             journal.append({"type": "end", "stop": stop})
         return {"stop": stop}
 
@@ -148,7 +150,7 @@ class Studio:
         plain = name is None or (name == DEFAULT_PROFILE and name not in self._config.profiles)
         return self._config if plain else self._config.profile(name or "")
 
-    def _open(self, profile: str | None) -> tuple[Setup, Kit]:
+    def _open(self, profile: str | None) -> Context:
         config = self._profile(profile)
         environment = environment_from(config, training=True)
         if not (config.env or config.data or config.split):
@@ -157,19 +159,19 @@ class Studio:
         models["actor"] = models["actor"] or "lexical"
         place = config.memory or DEFAULT_MEMORY
         memory = MemorySpec(place, config.namespace or "default", config.embedder)
-        setup = Setup(environment, models, memory, reply_cache=config.reply_cache)
-        return setup, setup.open(Budget(config.max_tokens, config.max_cost))
+        spec = AgentSpec(environment, models, memory, reply_cache=config.reply_cache)
+        return Context.open(spec, Budget(config.max_tokens, config.max_cost))
 
 
-def _agent_folder(setup: Setup, kit: Kit) -> Path:
-    return RUNS / f"studio-agent-{agent_header(setup, kit)['id']}"
+def _agent_folder(context: Context) -> Path:
+    return RUNS / f"studio-agent-{agent_header(context)['id']}"
 
 
-def _recover_experience(course: Course, journal: RunJournal) -> None:
+def _recover_experience(training: TrainingContext, journal: RunJournal) -> None:
     """After a restart: what the rounds so far had gathered in the server's memory."""
     for key, commit in journal.run.commits.items():
         if key in journal.run.rows:
-            course.experience.note(journal.episode(key))
+            training.experience.note(journal.episode(key))
         for plan in commit.get("plans", ()):
-            course.experience.add_plan(plan)
-        course.experience.trials.update(commit.get("trials", ()))
+            training.experience.add_plan(plan)
+        training.experience.trials.update(commit.get("trials", ()))

@@ -22,16 +22,16 @@ from mpr.debugger.live import converse
 from mpr.debugger.run_view import RunView
 from mpr.errors import InputError
 from mpr.graphs.agent import agent_graph
+from mpr.nodes.context import Context
 from mpr.records import calls_of, prompts_of
 from mpr.runs.folder import Run
 from mpr.runs.fork import Fork
+from mpr.runs.fork_spec import fork_spec_of
 from mpr.runs.live import Answer, play_live
-from mpr.runs.origin import origin_of
 from mpr.runs.recording import Recording, agent_header
-from mpr.runs.request import Request
-from mpr.runs.runner import Resources
-from mpr.runs.setup import Setup
-from mpr.settings import Schedule, Settings
+from mpr.runs.runner import Runner
+from mpr.settings import Settings
+from mpr.spec import AgentSpec
 
 
 @pytest.fixture
@@ -127,10 +127,12 @@ def test_a_bad_fork_is_refused_and_leaves_nothing(lost, changes, message):
 
 
 def test_an_episode_recorded_by_the_agent_graph_is_shown_and_forked(tmp_path):
-    setup = Setup(Vault(1), {"actor": ScriptedModel(reply=searcher)}, None, Settings(learn="off"))
-    kit = setup.open()
-    kit.record = Recording(tmp_path / "run", agent_header(setup, kit))
-    played = agent_graph(lambda _: kit).invoke({"task": "opal-0"})["episode"]
+    spec = AgentSpec(
+        Vault(1), {"actor": ScriptedModel(reply=searcher)}, None, Settings(learn="off")
+    )
+    context = Context.open(spec)
+    context.record = Recording(tmp_path / "run", agent_header(context))
+    played = agent_graph(lambda _: context).invoke({"task": "opal-0"})["episode"]
     assert "The task is won." in cli("show", tmp_path / "run", "opal-0").stdout
     assert actions(play(Fork(Run(tmp_path / "run"), played["id"], 2))) == actions(played)
 
@@ -173,7 +175,7 @@ def test_code_named_only_by_the_folder_is_not_imported(practice, tmp_path, monke
     run = named_by_folder(practice, tmp_path / "run", environment={"env": "planted:make"})
     with pytest.raises(InputError, match=r"environment planted:make.*--yes"):
         cli("fork", run, "001-1")
-    assert origin_of(Run(run), {"env": "planted:make"}).unvouched == []
+    assert fork_spec_of(Run(run), {"env": "planted:make"}).unvouched == []
 
 
 def test_a_model_named_only_by_the_folder_needs_consent_and_picks_no_key(lost, monkeypatch):
@@ -190,20 +192,24 @@ def test_a_model_named_only_by_the_folder_needs_consent_and_picks_no_key(lost, m
     assert "private" not in str(server.headers[0])
 
 
-def live_request(memory):
-    setup = Setup(Vault(1), {"actor": ScriptedModel(reply=searcher)}, memory, Settings(learn="off"))
-    return Request(setup, setup.open(), Vault(1).tasks()[1:], Schedule(), Resources())
+def live_runner(memory):
+    spec = AgentSpec(
+        Vault(1), {"actor": ScriptedModel(reply=searcher)}, memory, Settings(learn="off")
+    )
+    return Runner(Context.open(spec), Vault(1).tasks()[1:])
 
 
 def test_live_pauses_before_each_action_and_quitting_runs_nothing(tmp_path):
-    request, executed = live_request(None), []
+    runner, executed = live_runner(None), []
 
     def ask(pause):
-        executed.append(list(request.kit.environment.executed))
+        executed.append(list(runner.context.environment.executed))
         return Answer("quit" if len(executed) == 2 else "step")
 
-    episode = next(Run(play_live(request, ask, out=tmp_path / "live")).episodes())
-    assert executed == [[], ["enter room 1"]] and request.kit.environment.executed == executed[-1]
+    episode = next(Run(play_live(runner, ask, out=tmp_path / "live")).episodes())
+    assert (
+        executed == [[], ["enter room 1"]] and runner.context.environment.executed == executed[-1]
+    )
     assert (episode["outcome"], episode["stop"]) == ("error", "You stopped it.")
 
 
@@ -214,7 +220,7 @@ def test_live_pauses_only_where_a_rule_fires_and_a_constraint_holds(tmp_path):
     def ask(pause):
         return converse(pause, said.append, lambda _: next(typed))
 
-    out = play_live(live_request(memory), ask, memory.rules()[0].id, tmp_path / "live")
+    out = play_live(live_runner(memory), ask, memory.rules()[0].id, tmp_path / "live")
     text = "\n".join(said)
     assert "== Step 3" in text and "== Step 1" not in text and "raw reply" in text
     assert "breaks a constraint" in text and "`fly` is not on offer" in text

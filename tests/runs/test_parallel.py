@@ -10,10 +10,11 @@ from scripted import ScriptedModel
 from vault import Vault
 
 from mpr import RuleMemory, evaluate, train
+from mpr.nodes.context import Context
 from mpr.runs.folder import Run
 from mpr.runs.players import LocalPlayer
-from mpr.runs.setup import Setup
 from mpr.settings import Settings
+from mpr.spec import AgentSpec
 
 
 def model(seed=0, before=lambda: None):
@@ -70,11 +71,13 @@ def test_workers_are_in_flight_together(tmp_path):
 
 
 def test_a_model_with_one_slot_gets_one_episode_at_a_time():
-    kit = Setup(Vault(), {"actor": model()}, settings=Settings(learn="off", max_steps=2)).open()
-    kit.actor.local = True
-    jobs = ({"id": task, "task": task} for task in kit.task_ids)
-    next(LocalPlayer(kit, workers=8)(jobs))
-    assert next(jobs)["id"] == kit.task_ids[1]
+    context = Context.open(
+        AgentSpec(Vault(), {"actor": model()}, settings=Settings(learn="off", max_steps=2))
+    )
+    context.actor.local = True
+    jobs = ({"id": task, "task": task} for task in context.task_ids)
+    next(LocalPlayer(context, workers=8)(jobs))
+    assert next(jobs)["id"] == context.task_ids[1]
 
 
 def test_the_log_grows_linearly_with_an_episodes_length(tmp_path):

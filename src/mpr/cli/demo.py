@@ -32,8 +32,8 @@ def demo(
     played: dict[str, Summary] = {}
     for number, stage in enumerate(stages(config, out), 1):
         note(f"\n{number}. {stage.title}.")
-        with LiveWatcher(stage.request.kit) as watcher:
-            played[stage.name] = summary = stage.request.play(stage.out, watcher)
+        with LiveWatcher(stage.runner.context) as watcher:
+            played[stage.name] = summary = stage.runner.play(stage.out, watcher)
         note(f"Won {summary.won} of {summary.tasks}; the memory holds {summary.rules} rules.")
         if not summary.complete:
             note(f"Error: {summary.stop} To go on: mpr demo --out {out}")

@@ -97,15 +97,15 @@ def evaluate(
 
 def _play(flags: dict[str, Any], training: bool) -> None:
     from mpr.cli.progress import LiveWatcher, print_summary
-    from mpr.runs.request import prepare
+    from mpr.runs.flags import prepare, warnings
 
-    request = prepare(flags, training)
-    for warning in request.warnings():
+    runner = prepare(flags, training)
+    for warning in warnings(runner):
         note(f"Note: {warning}")
-    with LiveWatcher(request.kit) as watcher:
-        summary = request.play(flags["out"], watcher)
+    with LiveWatcher(runner.context) as watcher:
+        summary = runner.play(flags["out"], watcher)
     with suppress(Exception):  # The result is known, and a failing clean-up must not hide it.
-        getattr(request.kit.environment, "close", lambda: None)()
+        getattr(runner.context.environment, "close", lambda: None)()
     if flags["json"]:
         print_json(summary.model_dump())
     else:

@@ -9,7 +9,7 @@ from rich.prompt import Prompt
 
 from mpr.cli.output import err, note, print_table, say
 from mpr.memory.rules.power import in_order
-from mpr.nodes.kit import Kit
+from mpr.nodes.context import Context
 from mpr.records import Episode, Json, Usage
 from mpr.rule import StoredRule
 from mpr.runs.runner import Watcher
@@ -20,8 +20,8 @@ from mpr.text import one_line
 class LiveWatcher(Watcher):
     """One live line on a terminal. Elsewhere, a line for each phase and each attempt."""
 
-    def __init__(self, kit: Kit | None = None) -> None:
-        self._kit = kit
+    def __init__(self, context: Context | None = None) -> None:
+        self._context = context
         self._progress = Progress(
             SpinnerColumn(),
             TextColumn("{task.description}", markup=False),
@@ -37,7 +37,7 @@ class LiveWatcher(Watcher):
         self._folder = ""
 
     def __enter__(self) -> Self:
-        for chat in (self._kit.actor, self._kit.distiller) if self._kit else ():
+        for chat in (self._context.actor, self._context.distiller) if self._context else ():
             if chat is not None and not isinstance(chat, str):
                 chat.warm()  # A download shows its own progress.
         self._progress.start()

@@ -113,16 +113,16 @@ def fork(
     from mpr.debugger.plain import comparison_text
     from mpr.debugger.run_view import RunView
     from mpr.runs.fork import Fork, typed_rules
-    from mpr.runs.origin import origin_of
+    from mpr.runs.fork_spec import fork_spec_of
 
     view = RunView(run)
     original, added = view.episode(episode), typed_rules(add, effect, on, when)
     flags = {"model": model, "base_url": base_url, "env": env, "data": data}
-    origin = origin_of(view.run, flags | {"max_tokens": max_tokens})
-    if origin.unvouched and not yes:
-        _confirm(origin.unvouched)
+    fork_spec = fork_spec_of(view.run, flags | {"max_tokens": max_tokens})
+    if fork_spec.unvouched and not yes:
+        _confirm(fork_spec.unvouched)
     result = RunView(
-        Fork(view.run, original.id, step, action, without or (), added).play_as(origin, out)
+        Fork(view.run, original.id, step, action, without or (), added).play_as(fork_spec, out)
     )
     forked = result.episode(next(iter(result.run.rows)))
     if json:
@@ -159,15 +159,15 @@ def live(
     flags = dict(locals())
     from mpr.debugger.live import converse
     from mpr.debugger.run_view import RunView
+    from mpr.runs.flags import prepare, warnings
     from mpr.runs.live import STOPPED, play_live
-    from mpr.runs.request import prepare
 
     if memory and no_memory:
         raise InputError("--memory and --no-memory contradict each other. Drop one.")
-    request = prepare(flags, training=False)
-    for warning in request.warnings():
+    runner = prepare(flags, training=False)
+    for warning in warnings(runner):
         note(f"Note: {warning}")
-    view = RunView(play_live(request, lambda pause: converse(pause, say, input), break_on, out))
+    view = RunView(play_live(runner, lambda pause: converse(pause, say, input), break_on, out))
     played = view.episode(next(iter(view.run.rows)))
     say(f"\n{played.ending}\nStep through it again: mpr debug {view.run.path}")
     if view.summary.stop not in ("", STOPPED):

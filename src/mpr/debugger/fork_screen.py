@@ -18,7 +18,7 @@ from mpr.debugger.episode_view import EpisodeView
 from mpr.debugger.lines import count
 from mpr.debugger.widgets import STYLES
 from mpr.errors import MprError
-from mpr.runs.origin import Origin, origin_of
+from mpr.runs.fork_spec import ForkSpec, fork_spec_of
 from mpr.text import one_line, printable
 
 if TYPE_CHECKING:
@@ -79,24 +79,24 @@ class ForkScreen(ModalScreen[Path | None]):
         typed = {str(each.id): each.value.strip() or None for each in self.query(Input)}
         flags = cast("Debugger", self.app).flags
         try:
-            origin = origin_of(
+            fork_spec = fork_spec_of(
                 self.episode.run, flags | {"model": typed["model"] or flags.get("model")}
             )
         except MprError as error:
             self._say(str(error), "bad")
             return
-        if origin.unvouched and origin.unvouched != self.agreed:
-            self.agreed = origin.unvouched
-            deeds = ", and ".join(origin.unvouched)
+        if fork_spec.unvouched and fork_spec.unvouched != self.agreed:
+            self.agreed = fork_spec.unvouched
+            deeds = ", and ".join(fork_spec.unvouched)
             doubt = f"On the folder's word alone, this would {deeds}. Enter again agrees."
             self._say(doubt, "warn")
             return
         without = [id_ for each in self.query(SelectionList) for id_ in each.selected]
         self.playing = True
         self._say("Playing…")
-        self.run_worker(lambda: self._play(origin, typed, without), thread=True)
+        self.run_worker(lambda: self._play(fork_spec, typed, without), thread=True)
 
-    def _play(self, origin: Origin, typed: dict[str, str | None], without: list[str]) -> None:
+    def _play(self, fork_spec: ForkSpec, typed: dict[str, str | None], without: list[str]) -> None:
         # Only a fork needs LangGraph, which takes seconds to import.
         from mpr.runs.fork import Fork, typed_rules
 
@@ -114,7 +114,7 @@ class ForkScreen(ModalScreen[Path | None]):
             fork = Fork(
                 self.episode.run, self.episode.id, self.step, typed["action"], without, added
             )
-            path = fork.play_as(origin, on_step=stepped)
+            path = fork.play_as(fork_spec, on_step=stepped)
         except Cancelled:
             return
         except MprError as error:

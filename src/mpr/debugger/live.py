@@ -15,7 +15,7 @@ KEYS = "Enter runs it. Or type another action, p for the prompt, c to play on, q
 
 def converse(pause: Pause, say: Callable[[str], None], read: Callable[[str], str]) -> Answer:
     state = pause.state
-    say(f"\n== Step {len(state['steps']) + 1}: {one_line(pause.stage.situation.task, 200)}")
+    say(f"\n== Step {len(state['steps']) + 1}: {one_line(pause.position.situation.task, 200)}")
     say("\n".join([*sections_text(_sections(pause)), KEYS]))
     while True:
         try:
@@ -27,21 +27,21 @@ def converse(pause: Pause, say: Callable[[str], None], read: Callable[[str], str
         if typed == "p":
             say("\n".join(sections_text(_prompts(pause))) or "No model was called at this step.")
             continue
-        action = pause.stage.situation.syntax.parse(typed).text
+        action = pause.position.situation.syntax.parse(typed).text
         if (refusal := pause.refusal(action)) is None:
             return Answer(action=action)
         say(f"{refusal} {KEYS}")
 
 
 def _sections(pause: Pause) -> list[Section]:
-    state, stage = pause.state, pause.stage
-    rules = {id_: shown(rule) for id_, rule in stage.rules.items()} | state["rules"]
-    view = StepView(stage.situation, rules, state["recall"], state["tries"])
+    state, position = pause.state, pause.position
+    rules = {id_: shown(rule) for id_, rule in position.rules.items()} | state["rules"]
+    view = StepView(position.situation, rules, state["recall"], state["tries"])
     return [*view.sections(), *filled(section("Rules", _rules(pause, view)))]
 
 
 def _rules(pause: Pause, view: StepView) -> Iterator[Line]:
-    guard = pause.stage.guard
+    guard = pause.position.guard
     for id_ in guard.fired:
         yield from view.explained("fired", id_, "warn")
     for id_ in guard.yielded:

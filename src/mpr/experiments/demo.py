@@ -10,12 +10,13 @@ from mpr.environments.alfworld import AlfWorld
 from mpr.environments.loading import EnvironmentSpec
 from mpr.errors import InputError
 from mpr.models.lexical import CHOOSERS
+from mpr.nodes.context import Context
+from mpr.runs.flags import budget_from
 from mpr.runs.folder import STAGES
-from mpr.runs.request import Request, resources_from
-from mpr.runs.runner import training_schedule
+from mpr.runs.runner import Runner, training_schedule
 from mpr.runs.selection import select_tasks
-from mpr.runs.setup import MemorySpec, Setup, models_from, name_of
 from mpr.settings import Schedule, Settings
+from mpr.spec import AgentSpec, MemorySpec, models_from, name_of
 
 # Sized so that a 360M model on two CPU cores is done in a few minutes.
 ROOMS = "/small/"
@@ -28,7 +29,7 @@ TEST_GAMES, TEST_STEPS = 6, 20
 class Stage:
     name: str
     title: str
-    request: Request
+    runner: Runner
     out: Path
 
 
@@ -49,29 +50,28 @@ def stages(config: Config, out: Path) -> Iterator[Stage]:
     actor = name_of(models["actor"])
     memory = MemorySpec(str(memory_of(out)), embedder=config.embedder)
 
-    def request(setup: Setup, games: int, rounds: int | None = None) -> Request:
-        resources = resources_from(config)
-        kit = setup.open(resources.budget)
-        tasks = select_tasks(tasks_of(kit.environment), games, seed=seed, containing=ROOMS)
-        schedule = training_schedule(kit, rounds=rounds) if kit.can_learn else Schedule()
-        return Request(setup, kit, tasks, schedule, resources)
+    def runner(spec: AgentSpec, games: int, rounds: int | None = None) -> Runner:
+        context = Context.open(spec, budget_from(config))
+        tasks = select_tasks(tasks_of(context.environment), games, seed=seed, containing=ROOMS)
+        schedule = training_schedule(context, rounds=rounds) if context.can_learn else Schedule()
+        return Runner(context, tasks, schedule, config.workers or 1, config.ray)
 
     practice = EnvironmentSpec(env=f"{__name__}:training_games")
     if actor not in CHOOSERS:
-        setup = Setup(practice, models, memory, Settings(max_steps=MODEL_STEPS, seed=seed))
+        spec = AgentSpec(practice, models, memory, Settings(max_steps=MODEL_STEPS, seed=seed))
         title = f"{actor} plays {MODEL_GAMES} games, reflects on each loss and writes rules"
-        yield Stage("reflect", title, request(setup, MODEL_GAMES, 1), out / STAGES / "reflect")
+        yield Stage("reflect", title, runner(spec, MODEL_GAMES, 1), out / STAGES / "reflect")
 
-    setup = Setup(practice, {"actor": "lexical"}, memory, Settings(seed=seed))
+    spec = AgentSpec(practice, {"actor": "lexical"}, memory, Settings(seed=seed))
     title = "The lexical actor, which is no model, gathers experience; rules are mined and tried"
-    yield Stage("mine", title, request(setup, LEXICAL_GAMES), out / STAGES / "mine")
+    yield Stage("mine", title, runner(spec, LEXICAL_GAMES), out / STAGES / "mine")
 
     unseen = EnvironmentSpec(env="practice")
     settings = Settings(max_steps=TEST_STEPS, seed=seed, learn="off", trust_rules=True)
-    setup = Setup(unseen, models, None, settings)
+    spec = AgentSpec(unseen, models, None, settings)
     title = f"{actor} plays {TEST_GAMES} unseen games under the environment's guard, without rules"
-    yield Stage("without_rules", title, request(setup, TEST_GAMES), out / STAGES / "without-rules")
+    yield Stage("without_rules", title, runner(spec, TEST_GAMES), out / STAGES / "without-rules")
 
-    setup = replace(setup, memory=replace(memory, frozen=True))
+    spec = replace(spec, memory=replace(memory, frozen=True))
     title = f"{actor} plays the same games with the frozen rules, recalled and enforced"
-    yield Stage("with_rules", title, request(setup, TEST_GAMES), out)
+    yield Stage("with_rules", title, runner(spec, TEST_GAMES), out)

@@ -7,7 +7,7 @@ from mpr.errors import InputError
 from mpr.experiments.folder import memory_path, write_file
 from mpr.experiments.plan import Plan
 from mpr.memory.store.memory import RuleMemory
-from mpr.runs.setup import MemorySpec
+from mpr.spec import MemorySpec
 
 NAMESPACE = "namespace.txt"
 """Holds the start of its namespaces' names, in an experiment whose memories are on a server."""

@@ -13,8 +13,8 @@ from mpr.experiments.protocol import BUILT_IN, Protocol, read_protocol
 from mpr.models.lexical import CHOOSERS
 from mpr.records import Role
 from mpr.runs.selection import select_tasks
-from mpr.runs.setup import ROLES
 from mpr.settings import Settings
+from mpr.spec import ROLES
 
 Phase = Literal["training", "test"]
 Models = Mapping[Role, ModelConfig | None]

@@ -13,16 +13,15 @@ from mpr.experiments.plan import Part, Plan
 from mpr.experiments.sources import blank_memory, describe_rules, given_memories
 from mpr.memory.store.memory import RuleMemory
 from mpr.models.budget import Budget
-from mpr.nodes.kit import Kit
-from mpr.runs.cluster import RayPlayer
+from mpr.nodes.context import Context
 from mpr.runs.folder import HEADER, Run
 from mpr.runs.journal import RunJournal
-from mpr.runs.runner import Resources, Watcher, play_run, run_header, training_schedule
-from mpr.runs.setup import MemorySpec, Setup
+from mpr.runs.runner import Runner, Watcher, run_header, training_schedule
 from mpr.runs.summary import Summary, summarize
 from mpr.settings import Schedule
+from mpr.spec import AgentSpec, MemorySpec
 
-Watch = Callable[[Kit], AbstractContextManager[Watcher]]
+Watch = Callable[[Context], AbstractContextManager[Watcher]]
 
 
 def play_experiment(
@@ -70,52 +69,51 @@ class _Player:
     def play(self, part: Part) -> Summary:
         path = folder.run_path(self.out, part.settings.seed, part.phase, part.name)
         earlier = Run(path) if (path / HEADER).exists() else None
-        setup = self._setup(part)
-        kit = setup.open(self.budget)
-        schedule = self._schedule(part, kit, earlier)
+        spec = self._spec(part)
+        context = Context.open(spec, self.budget)
+        schedule = self._schedule(part, context, earlier)
         # Opening the journal refuses changed settings, even where nothing is left to play.
-        with RunJournal(path, run_header(setup, kit, part.tasks, schedule)) as journal:
-            folder.write_label(self.out, self._label(part, kit))
+        with RunJournal(path, run_header(context, part.tasks, schedule)) as journal:
+            folder.write_label(self.out, self._label(part, context))
             if (summary := summarize(journal.run)).complete:
                 return summary
-        # The budget is left out: it already holds what this run spent before.
-        resources = Resources(self.config.workers or 1, player=self._ray if self.plan.ray else None)
-        with self.watch(kit) as watcher:
-            return play_run(setup, kit, part.tasks, schedule, path, resources, watcher)
+        # The budget already holds what this run spent before.
+        workers = self.config.workers or 1
+        runner = Runner(context, part.tasks, schedule, workers, self.plan.ray, charge_earlier=False)
+        with self.watch(context) as watcher:
+            return runner.play(path, watcher)
 
-    def _ray(self, setup: Setup, kit: Kit, resources: Resources) -> RayPlayer:
-        assert self.plan.ray
-        return RayPlayer(self.plan.ray, setup, kit, replace(resources, budget=self.budget))
-
-    def _setup(self, part: Part) -> Setup:
+    def _spec(self, part: Part) -> AgentSpec:
         memory: RuleMemory | MemorySpec | None = None
-        setup = Setup(part.environment, part.models, None, part.settings, self.config.reply_cache)
+        spec = AgentSpec(
+            part.environment, part.models, None, part.settings, self.config.reply_cache
+        )
         if part.settings.learn == "rules":
             memory = self.memories.trained(part.settings.seed, part.name, frozen=False)
         elif part.method.training:
             memory = self.memories.trained(part.settings.seed, part.method.training, frozen=True)
         elif part.method.placebo_for:
-            return self._with_placebo(setup, part)
+            return self._with_placebo(spec, part)
         elif part.method.rules != "none":
             memory = self.memories.reachable(self.given[part.name])
-        return replace(setup, memory=memory)
+        return replace(spec, memory=memory)
 
-    def _with_placebo(self, setup: Setup, part: Part) -> Setup:
+    def _with_placebo(self, spec: AgentSpec, part: Part) -> AgentSpec:
         real = self.needs(part)
         assert real is not None
         tokens, memory = rule_tokens(Run(real)), blank_memory(self.config)
         rules = [memory.add(text) for text in placebo_rules(tokens)]
         settings = part.settings.but(recall_rules=max(1, len(rules)), recall_tokens=tokens)
-        return replace(setup, memory=self.memories.reachable(memory), settings=settings)
+        return replace(spec, memory=self.memories.reachable(memory), settings=settings)
 
-    def _schedule(self, part: Part, kit: Kit, earlier: Run | None) -> Schedule:
+    def _schedule(self, part: Part, context: Context, earlier: Run | None) -> Schedule:
         if part.settings.learn != "rules":
             # Plain retry has only sampling to make a second attempt differ from the first.
             plain = part.method.retries and part.settings.learn == "off"
             temperature = (part.settings.temperature or RETRY_TEMPERATURE) if plain else None
             return Schedule(rounds=part.rounds or 1, retry_temperature=temperature)
         return training_schedule(
-            kit,
+            context,
             self.config.workers or 1,
             rounds=part.rounds,
             trials=self.plan.protocol.trials if part.settings.gate else None,
@@ -123,8 +121,8 @@ class _Player:
             wave=earlier.header["identity"]["schedule"]["wave"] if earlier else None,
         )
 
-    def _label(self, part: Part, kit: Kit) -> folder.Label:
-        method, rules = part.method, kit.snapshot().rules.values()
+    def _label(self, part: Part, context: Context) -> folder.Label:
+        method, rules = part.method, context.snapshot().rules.values()
         if part.settings.learn == "rules":
             source = "learned here"
         elif method.placebo_for:
@@ -134,7 +132,7 @@ class _Player:
         elif method.rules == "pack":
             source = describe_rules(Path(method.path or "").name, rules)
         elif method.rules == "memory":
-            source = describe_rules(f"memory {kit.snapshot().version[:8]}", rules)
+            source = describe_rules(f"memory {context.snapshot().version[:8]}", rules)
         else:
             source = "none"
         return folder.Label(

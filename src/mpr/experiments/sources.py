@@ -10,7 +10,7 @@ from mpr.experiments.plan import Part, Plan
 from mpr.memory.recall.embedding import open_embeddings
 from mpr.memory.store.memory import RuleMemory
 from mpr.rule import StoredRule
-from mpr.runs.setup import MemorySpec
+from mpr.spec import MemorySpec
 
 SOURCES = {"model": "model-written", "mined": "mined", "user": "stated by the user"}
 

@@ -14,12 +14,11 @@ from urllib.parse import urlsplit
 
 from mpr.errors import EpisodeError, InputError, MprError, StorageError
 from mpr.models.budget import Budget
-from mpr.nodes.kit import Kit
+from mpr.nodes.context import Context
 from mpr.nodes.state import Job
 from mpr.records import Episode, Usage, calls_of
 from mpr.runs.players import LocalPlayer, acts_locally
-from mpr.runs.runner import Resources
-from mpr.runs.setup import Setup
+from mpr.spec import AgentSpec
 
 CORES_A_PROCESS = 4
 """One for the episodes' threads, and the rest for an environment's own processes."""
@@ -32,15 +31,15 @@ _SMALL: dict[str, Any] = {"num_cpus": 0, "memory": 2**20}
 class RayPlayer:
     """Keeps `workers` episodes in flight, spread over the nodes that are up when it starts."""
 
-    def __init__(self, address: str, setup: Setup, kit: Kit, resources: Resources) -> None:
-        if kit.memory is not None and "://" not in str(kit.memory.location):
+    def __init__(self, address: str, context: Context, workers: int) -> None:
+        if context.memory is not None and "://" not in str(context.memory.location):
             raise InputError(
                 "With --ray, the memory must be on a Chroma server, since a folder is not safe to "
                 "share between machines. Start one with `chroma run`, and pass --memory "
                 "http://HOST:PORT. `mpr rules export` and `mpr rules import` move rules there."
             )
-        self._setup, self._kit, self._workers = setup, kit, resources.workers
-        self._budget = resources.budget or Budget()
+        self._context, self._workers = context, workers
+        self._budget = context.budget or Budget()
         with ExitStack() as stack:
             # Ray prints its warnings to stdout, where they would spoil --json.
             stack.enter_context(redirect_stdout(sys.stderr))
@@ -57,7 +56,7 @@ class RayPlayer:
         flying: dict[Any, tuple[Job, Any]] = {}
         failure: Exception | None = None
         while True:
-            limit = len(hosts) if acts_locally(self._kit) else self._workers
+            limit = len(hosts) if acts_locally(self._context) else self._workers
             free = max(0, limit - len(flying)) if hosts and not failure else 0
             for job in islice(_first(again, waiting), free):
                 load = Counter(host for _, host in flying.values())
@@ -65,10 +64,10 @@ class RayPlayer:
                 flying[host.play.remote(job)] = job, host
             if not flying:
                 break
-            [done], _ = self._ray.wait(list(flying))
-            job, host = flying.pop(done)
+            [ready], _ = self._ray.wait(list(flying))
+            job, host = flying.pop(ready)
             try:
-                episode = self._answer(done, host)
+                episode = self._answer(ready, host)
             except MprError as error:
                 failure = failure or error
                 continue
@@ -76,7 +75,7 @@ class RayPlayer:
                 for call in calls_of(episode):
                     self._budget.spend(call["usage"])
                 yield episode
-            elif self._kit.traits.replay_safe:
+            elif self._context.traits.replay_safe:
                 again.append(job)
         if failure or not hosts:
             raise failure or _no_hosts()
@@ -85,12 +84,12 @@ class RayPlayer:
         """The living hosts, each of which sees the memory as the driver does."""
         if self._hosts is None:
             self._hosts = self._start_hosts()
-        while (version := self._kit.snapshot().version) != self._version:
+        while (version := self._context.snapshot().version) != self._version:
             asked = [(host.version.remote(), host) for host in self._hosts]
             seen = {self._answer(*each) for each in asked} - {None}
             if seen <= {version}:
                 self._version = version
-            elif self._kit.snapshot().version == version:  # Else someone wrote meanwhile.
+            elif self._context.snapshot().version == version:  # Else someone wrote meanwhile.
                 raise StorageError(
                     "A Ray node sees another version of the memory than this machine. Give "
                     "--memory an address that means the same server on every node, and do not "
@@ -113,14 +112,14 @@ class RayPlayer:
         places = []
         for node in ray.nodes():
             if node["Alive"] and (cores := int(node["Resources"].get("CPU", 0))):
-                count = 1 if acts_locally(self._kit) else max(1, cores // CORES_A_PROCESS)
+                count = 1 if acts_locally(self._context) else max(1, cores // CORES_A_PROCESS)
                 places += [(number, node["NodeID"]) for number in range(count)]
         host = ray.remote(max_concurrency=self._workers + 1, **_SMALL)(_Host)
         hosts = self._hosts = [
             host.options(scheduling_strategy=OnNode(node, soft=False)).remote()
             for _, node in sorted(places)[: self._workers]
         ]
-        for each in [(host.open.remote(self._setup, shared), host) for host in hosts]:
+        for each in [(host.open.remote(self._context.spec, shared), host) for host in hosts]:
             self._answer(*each)
         return hosts
 
@@ -144,12 +143,12 @@ class RayPlayer:
 class _Host:
     """A process on a node. It reads keys and tokens from that node's own environment."""
 
-    def open(self, setup: Setup, budget: Any) -> None:
-        self._kit = setup.open(_SharedBudget(budget) if budget else None)
-        self._player = LocalPlayer(self._kit)
+    def open(self, spec: AgentSpec, budget: Any) -> None:
+        self._context = Context.open(spec, _SharedBudget(budget) if budget else None)
+        self._player = LocalPlayer(self._context)
 
     def version(self) -> str:
-        return self._kit.snapshot().version
+        return self._context.snapshot().version
 
     def play(self, job: Job) -> Episode:
         return self._player.play(job)

@@ -22,16 +22,16 @@ from mpr.memory.store.memory import RuleMemory
 from mpr.models.budget import Budget
 from mpr.models.lexical import CHOOSERS
 from mpr.nodes.commit import with_lesson
-from mpr.nodes.kit import Kit
+from mpr.nodes.context import Context
 from mpr.nodes.state import Job
 from mpr.records import Episode, Step, add_usage
 from mpr.rule import Rule, StoredRule
 from mpr.runs.folder import Header, Run
+from mpr.runs.fork_spec import ForkSpec
 from mpr.runs.journal import RunJournal, new_header
-from mpr.runs.origin import Origin
 from mpr.runs.players import LocalPlayer
-from mpr.runs.setup import Model, Setup, name_of
 from mpr.settings import Settings
+from mpr.spec import AgentSpec, Model, name_of
 from mpr.text import one_line
 
 SWITCHED_OFF = "Switched off for this fork."
@@ -50,14 +50,17 @@ class Fork:
     add: Sequence[Rule] = ()
 
     def play_as(
-        self, origin: Origin, out: Path | None = None, on_step: Callable[[], None] | None = None
+        self,
+        fork_spec: ForkSpec,
+        out: Path | None = None,
+        on_step: Callable[[], None] | None = None,
     ) -> Path:
-        config = origin.config
+        config = fork_spec.config
         budget, embeddings = (
             Budget(config.max_tokens, config.max_cost),
             open_embeddings(config.embedder),
         )
-        return self.play(origin.environment, origin.actor, out, embeddings, budget, on_step)
+        return self.play(fork_spec.environment, fork_spec.actor, out, embeddings, budget, on_step)
 
     def play(
         self,
@@ -80,18 +83,18 @@ class Fork:
             embeddings = DeterministicFakeEmbedding(size=2)  # Nothing is recalled: load no model.
         memory = RuleMemory(None, embeddings=embeddings)
         memory.write(list(rules.values()))
-        setup = Setup(environment, {"actor": actor}, memory, settings)
-        kit = setup.open(budget)
-        _check_environment(kit, original)
-        changed, settings = self._change_rules(kit, memory, original, off)
+        spec = AgentSpec(environment, {"actor": actor}, memory, settings)
+        context = Context.open(spec, budget)
+        _check_environment(context, original)
+        changed, settings = self._change_rules(context, memory, original, off)
 
         job = Job(task=original["task"], attempt=original["attempt"], steps=past)
         job["settings"], job["lessons"] = settings.as_json(), self._lessons(original)
         if self.action is not None:
-            job["action"] = _checked_action(self.action, kit, settings, original, past)
-        header = self._header(setup, kit, original, settings, changed)
+            job["action"] = _checked_action(self.action, context, settings, original, past)
+        header = self._header(context, original, settings, changed)
         job["id"] = f"{header['id']}-fork"
-        episode = LocalPlayer(kit, on_step=on_step).play(job)
+        episode = LocalPlayer(context, on_step=on_step).play(job)
         episode["rules"] = original["rules"] | episode["rules"]
         with RunJournal(out, header) as journal:
             revisions = [rule.model_dump(mode="json") for rule in (*rules.values(), *changed)]
@@ -125,25 +128,27 @@ class Fork:
         return out
 
     def _change_rules(
-        self, kit: Kit, memory: RuleMemory, original: Episode, off: Sequence[StoredRule]
+        self, context: Context, memory: RuleMemory, original: Episode, off: Sequence[StoredRule]
     ) -> tuple[list[StoredRule], Settings]:
         """Apply the changes, with settings under which every other rule keeps its power."""
-        settings, retry, ids = kit.settings, original["attempt"] > 1, {rule.id for rule in off}
+        settings, retry, ids = context.settings, original["attempt"] > 1, {rule.id for rule in off}
         enforced = policy_for(
-            kit.snapshot().executable, settings, original["actor"], retry
+            context.snapshot().executable, settings, original["actor"], retry
         ).enforced
         changed = [rule.revised(SWITCHED_OFF, status="retired", approved=True) for rule in off]
         memory.write(changed)
         for rule in self.add:
-            check_rule(rule, Vocabulary.of(original["start"], kit.traits.state_facts))
+            check_rule(rule, Vocabulary.of(original["start"], context.traits.state_facts))
             if rule.executable and not settings.guard:
                 raise InputError("This episode had no guard to enforce a rule. Add it as advice.")
-            changed.append(curation.added(kit.snapshot().rules, rule, enforce=True))
+            changed.append(curation.added(context.snapshot().rules, rule, enforce=True))
             memory.write(changed[-1:])
             ids.add(changed[-1].id)
         wanted = [rule for rule in enforced if rule.id not in ids]
         wanted += [rule for rule in changed if rule.active and rule.effect == "prefer"]
-        given = policy_for(kit.snapshot().executable, settings, kit.actor_name, retry).enforced
+        given = policy_for(
+            context.snapshot().executable, settings, context.actor_name, retry
+        ).enforced
         if {rule.id for rule in given} != {rule.id for rule in wanted}:
             settings = settings.but(only=wanted)
         return changed, settings
@@ -158,27 +163,30 @@ class Fork:
 
     def _header(
         self,
-        setup: Setup,
-        kit: Kit,
+        context: Context,
         original: Episode,
         settings: Settings,
         changed: list[StoredRule],
     ) -> Header:
         changes = [] if self.action is None else [f"the action `{self.action}`"]
         changes += [f"{'with' if r.active else 'without'} {r.id} ({r.text})" for r in changed]
-        changes += [f"the actor {kit.actor_name}"] if kit.actor_name != original["actor"] else []
+        changes += (
+            [f"the actor {context.actor_name}"] if context.actor_name != original["actor"] else []
+        )
         parent = {"id": self.run.header["id"], "episode": self.episode, "step": self.step}
         identity = {
-            "environment": kit.traits.name,
-            "label": kit.traits.label or kit.traits.name,
-            "actor": kit.actor_name,
+            "environment": context.traits.name,
+            "label": context.traits.label or context.traits.name,
+            "actor": context.actor_name,
             "settings": settings.as_json(),
             "parent": parent | {"changes": changes},
         }
         tasks = [
             Task(**each) for each in self.run.header["tasks"] if each["id"] == original["task"]
         ]
-        header = new_header("fork", identity, tasks, setup.source(), kit.snapshot().version)
+        header = new_header(
+            "fork", identity, tasks, context.spec.source(), context.snapshot().version
+        )
         header["parent"] = {"run": str(self.run.path.resolve()), **parent, "changes": changes}
         return header
 
@@ -211,25 +219,25 @@ def _find(start: str, rules: Sequence[StoredRule]) -> StoredRule:
     return next(iter(found.values()))
 
 
-def _check_environment(kit: Kit, original: Episode) -> None:
-    name, task = kit.traits.name, original["task"]
-    if not kit.traits.replay_safe:
+def _check_environment(context: Context, original: Episode) -> None:
+    name, task = context.traits.name, original["task"]
+    if not context.traits.replay_safe:
         raise InputError(
             f"{name} is not replay-safe, so a fork could repeat what must happen once. "
             "Set `replay_safe = True` on it if playing a task again is harmless."
         )
     fix = "Name the run's own --env and --data."
-    if task not in kit.task_ids:
-        raise InputError(f"{kit.traits.label or name} has no task `{task}`. {fix}")
-    start = kit.sessions.start("check", task)
-    kit.sessions.close("check")
+    if task not in context.task_ids:
+        raise InputError(f"{context.traits.label or name} has no task `{task}`. {fix}")
+    start = context.sessions.start("check", task)
+    context.sessions.close("check")
     # An episode whose environment failed to open has no start.
     if original["start"]["text"] not in ("", start["text"]):
         raise InputError(f"`{task}` now starts differently from the recorded episode. {fix}")
 
 
 def _checked_action(
-    action: str, kit: Kit, settings: Settings, original: Episode, past: Sequence[Step]
+    action: str, context: Context, settings: Settings, original: Episode, past: Sequence[Step]
 ) -> str:
     """Refuse what the guard would reject, or the actor would quietly choose in the user's place."""
     situation = Situation.at_start(original["start"])
@@ -239,7 +247,7 @@ def _checked_action(
         raise InputError("The action is empty. Name one, or leave it out to let the actor choose.")
     action = situation.syntax.parse(action).text
     policy = policy_for(
-        kit.snapshot().executable, settings, kit.actor_name, original["attempt"] > 1
+        context.snapshot().executable, settings, context.actor_name, original["attempt"] > 1
     )
     rejection = Guard(policy, situation).check(action) if settings.guard else None
     if rejection and (rule := rejection["rule"]):

@@ -7,7 +7,7 @@ from queue import SimpleQueue
 from typing import cast
 
 from mpr.graphs.agent import agent_graph
-from mpr.nodes.kit import Kit
+from mpr.nodes.context import Context
 from mpr.nodes.state import Job, JobInput
 from mpr.records import Episode
 
@@ -16,19 +16,21 @@ class Abandoned(Exception):
     """Nobody is waiting for this episode any more."""
 
 
-def acts_locally(kit: Kit) -> bool:
+def acts_locally(context: Context) -> bool:
     """The local model has one slot. Episodes that took turns in it would only wait for each other,
     and have their prompts read again."""
-    return not isinstance(kit.actor, str) and kit.actor.local
+    return not isinstance(context.actor, str) and context.actor.local
 
 
 class LocalPlayer:
-    def __init__(self, kit: Kit, workers: int = 1, on_step: Callable[[], None] | None = None):
-        self._graph = agent_graph(lambda _: kit, input_schema=JobInput, checkpointer=False)
-        self._workers = 1 if acts_locally(kit) else workers
+    def __init__(
+        self, context: Context, workers: int = 1, on_step: Callable[[], None] | None = None
+    ):
+        self._graph = agent_graph(lambda _: context, input_schema=JobInput, checkpointer=False)
+        self._workers = 1 if acts_locally(context) else workers
         self._on_step = on_step
         self._abandoned = False
-        kit.on_step = self._stepped
+        context.on_step = self._stepped
 
     def play(self, job: Job) -> Episode:
         return cast(Episode, self._graph.invoke({"job": job})["episode"])

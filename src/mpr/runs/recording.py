@@ -5,28 +5,27 @@ from pathlib import Path
 
 from mpr.memory.learning.ledger import Commit
 from mpr.memory.store.snapshot import Snapshot
-from mpr.nodes.kit import Kit
+from mpr.nodes.context import Context
 from mpr.records import Episode
 from mpr.runs.folder import Header
 from mpr.runs.journal import RunJournal, new_header
-from mpr.runs.setup import Setup
 
 WAIT_SECONDS = 60
 
 
-def agent_header(setup: Setup, kit: Kit) -> Header:
+def agent_header(context: Context) -> Header:
     """Settings are left out of the identity: each episode records its own."""
-    traits = kit.traits
+    traits = context.traits
     identity = {
         "environment": traits.name,
         "label": traits.label or traits.name,
-        "actor": kit.actor_name,
+        "actor": context.actor_name,
     }
-    return new_header("agent", identity, source=setup.source())
+    return new_header("agent", identity, source=context.spec.source())
 
 
 class Recording:
-    """A `Kit.record`. It holds the folder only while it writes, so processes can share one."""
+    """A `Context.record`. It holds the folder only while it writes, so processes can share one."""
 
     def __init__(self, path: Path, header: Header) -> None:
         self._path = path.absolute()

@@ -9,15 +9,15 @@ from mpr.memory.rules.facts import Situation
 from mpr.memory.rules.guard import Guard
 from mpr.memory.rules.power import Policy, policy_for
 from mpr.memory.store.snapshot import Snapshot
-from mpr.nodes.state import AgentState
+from mpr.nodes.state import AgentState, settings_of
 from mpr.rule import StoredRule
 from mpr.settings import Settings
 
-MAX_STAGES = 512
+MAX_POSITIONS = 512
 
 
 @dataclass(frozen=True)
-class Stage:
+class Position:
     settings: Settings
     snapshot: Snapshot
     """The memory as it was when the episode began."""
@@ -35,33 +35,33 @@ class Stage:
         return {rule.id: rule for rule in (*policy.constraints, *policy.enforced, *policy.shadow)}
 
 
-class Stages:
+class Positions:
     def __init__(self, snapshot: Callable[[], Snapshot], actor: str) -> None:
         self._snapshot = snapshot
         self._actor = actor
-        self._latest: dict[str, Stage] = {}
+        self._latest: dict[str, Position] = {}
         self._lock = threading.Lock()
 
-    def get(self, state: AgentState) -> Stage:
+    def get(self, state: AgentState) -> Position:
         history = tuple(step["action"] for step in state["steps"])
-        stage = self._latest.get(state["key"])
-        if stage is not None and stage.history == history:
-            return stage
-        if stage is None or stage.history != history[: len(stage.history)]:
-            settings, snapshot = Settings().but(**state["settings"]), self._snapshot()
+        position = self._latest.get(state["key"])
+        if position is not None and position.history == history:
+            return position
+        if position is None or position.history != history[: len(position.history)]:
+            settings, snapshot = settings_of(state), self._snapshot()
             policy = policy_for(
                 snapshot.executable, settings, self._actor, retry=state["attempt"] > 1
             )
-            stage = Stage(settings, snapshot, policy, Situation.at_start(state["start"]))
-        situation = stage.situation
-        for step in state["steps"][len(stage.history) :]:
+            position = Position(settings, snapshot, policy, Situation.at_start(state["start"]))
+        situation = position.situation
+        for step in state["steps"][len(position.history) :]:
             situation = situation.after(step["action"], step["result"])
-        stage = replace(stage, situation=situation, history=history)
+        position = replace(position, situation=situation, history=history)
         with self._lock:
-            self._latest[state["key"]] = stage
-            if len(self._latest) > MAX_STAGES:
+            self._latest[state["key"]] = position
+            if len(self._latest) > MAX_POSITIONS:
                 del self._latest[next(iter(self._latest))]
-        return stage
+        return position
 
     def drop(self, key: str) -> None:
         with self._lock:

@@ -23,7 +23,7 @@ SAMPLING = ("temperature", "max_reply_tokens")
 
 
 @dataclass(frozen=True)
-class Origin:
+class ForkSpec:
     environment: EnvironmentSpec
     actor: ModelConfig
     config: Config
@@ -31,7 +31,7 @@ class Origin:
     """What a fork would do on the folder's word alone, as the end of "This will ..."."""
 
 
-def origin_of(run: Run, flags: Mapping[str, Any]) -> Origin:
+def fork_spec_of(run: Run, flags: Mapping[str, Any]) -> ForkSpec:
     """`flags` are settings, such as `model` and `env`. Nothing is imported, loaded or called."""
     config, source = load_config(flags), run.header["source"]
     try:
@@ -42,7 +42,7 @@ def origin_of(run: Run, flags: Mapping[str, Any]) -> Origin:
             f"{run.path} describes its environment or model in a way that this release cannot "
             f"read ({error.errors()[0]['msg']}). Upgrade meta-policy-reflexion."
         ) from error
-    return Origin(environment, actor, config, [one_line(each, 300) for each in doubts + more])
+    return ForkSpec(environment, actor, config, [one_line(each, 300) for each in doubts + more])
 
 
 def _environment(

@@ -8,10 +8,10 @@ from typing_extensions import TypedDict
 
 from mpr.memory.mining.experience import Experience
 from mpr.memory.store.snapshot import Snapshot
-from mpr.nodes.kit import Kit
+from mpr.nodes.context import Context
 from mpr.nodes.state import Job
 from mpr.records import Decision, Episode, Json
-from mpr.settings import Schedule, Settings
+from mpr.settings import SavedSettings, Schedule, Settings
 
 Player = Callable[[Iterable[Job]], Iterator[Episode]]
 """Plays jobs, here or on other machines, and yields each episode as it ends."""
@@ -56,10 +56,15 @@ class TrainingOutput(TypedDict, total=False):
     """The gate's decisions in the latest round."""
 
 
+class Options(TypedDict):
+    size: dict[str, int]
+    settings: SavedSettings
+
+
 class TrainingState(TrainingOutput, total=False):
     run: str
-    options: Json
-    """For whoever builds the `Course` from the state."""
+    options: Options
+    """For whoever builds the `TrainingContext` from the state."""
     queue: list[str]
     played: list[str]
     """This round's finished episodes."""
@@ -69,8 +74,8 @@ class TrainingState(TrainingOutput, total=False):
 
 
 @dataclass(eq=False)
-class Course:
-    kit: Kit
+class TrainingContext:
+    agent: Context
     player: Player
     journal: Journal
     tasks: Sequence[str]
@@ -82,8 +87,8 @@ class Course:
 
     @property
     def settings(self) -> Settings:
-        return self.kit.settings
+        return self.agent.settings
 
     @property
     def learns_rules(self) -> bool:
-        return self.settings.learn == "rules" and self.kit.can_learn
+        return self.settings.learn == "rules" and self.agent.can_learn
