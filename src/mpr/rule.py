@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from mpr.records import Shown
 
-Effect = Literal["advise", "forbid", "prefer"]
+Effect = Literal["advise", "forbid", "ask", "prefer"]
 Source = Literal["model", "mined", "user"]
 Status = Literal["candidate", "advisory", "enforced", "retired"]
 

@@ -93,7 +93,7 @@ def add(
     text: Annotated[str, typer.Argument(help="The rule in words, as the actor will read it.")],
     effect: Annotated[
         str | None,
-        typer.Option(help="advise, forbid or prefer. With --action or --when, forbid by default."),
+        typer.Option(help="advise, forbid, ask or prefer. forbid with --action or --when."),
     ] = None,
     action: Annotated[str | None, typer.Option(help="The action or tool it applies to.")] = None,
     when: Annotated[str | None, typer.Option(help="A condition, in CEL.")] = None,
