@@ -2,7 +2,6 @@
 
 import io
 import re
-import uuid
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -13,6 +12,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
 from mpr.errors import InputError, StorageError
+from mpr.files import write_whole
 from mpr.memory.rules.conditions import check_rule
 from mpr.memory.rules.facts import Vocabulary
 from mpr.memory.store.curation import full_status
@@ -80,13 +80,9 @@ def write_pack(path: Path, rules: Sequence[StoredRule], description: str = "") -
     path = path.resolve()
     if not path.parent.is_dir() or (path.exists() and not path.is_file()):
         raise InputError(f"Cannot write a pack to {path}. Name a file in a folder that exists.")
-    draft = path.with_name(f".{uuid.uuid4().hex}.draft")
     try:
-        draft.write_bytes(data)
-        draft.replace(path)
+        write_whole(path, data)
     except OSError as error:
-        if draft.exists():
-            draft.unlink()
         raise StorageError(f"Cannot write the pack {path}: {error.strerror}.") from error
 
 

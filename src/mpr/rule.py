@@ -2,9 +2,11 @@
 
 import hashlib
 import json
+from datetime import datetime
+from operator import not_
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, NonNegativeInt, field_validator
 
 from mpr.records import Shown
 
@@ -13,6 +15,10 @@ Source = Literal["model", "mined", "user"]
 Status = Literal["candidate", "advisory", "enforced", "retired"]
 
 MAX_TEXT = 600
+SIGNATURE = {"by", "at", "pack"}
+"""Who made a revision, when and from what. They are no part of a memory's version."""
+ANNOTATIONS = SIGNATURE | {"record", "blocks", "allows"}
+"""The fields that format 1 lacks. A dump leaves out the empty ones."""
 
 
 class Rule(BaseModel):
@@ -61,6 +67,59 @@ class Evidence(BaseModel):
         return not self.shadow
 
 
+class Mark(BaseModel):
+    """A person's word on one call that a rule would have blocked."""
+
+    model_config = ConfigDict(frozen=True)
+
+    conversation: str
+    call: str
+    right: bool = Field(description="Whether blocking it would have been right.")
+    by: str
+    at: str
+
+
+class Record(BaseModel):
+    """What a rule would have done on history. A run is one judged conversation."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    failed_stopped: NonNegativeInt = 0
+    passed_stopped: NonNegativeInt = 0
+    failed: NonNegativeInt = Field(0, description="All the failed runs that it was tested on.")
+    passed: NonNegativeInt = 0
+    failed_tasks: NonNegativeInt = Field(0, description="Distinct tasks among `failed_stopped`.")
+    passed_tasks: NonNegativeInt = 0
+    unevaluated: NonNegativeInt = Field(0, description="Calls that it could not be evaluated on.")
+
+
+class ExampleCall(BaseModel):
+    """A call that came before an example's."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    name: str = Field(min_length=1)
+    args: dict[str, JsonValue] = {}
+    result: JsonValue = None
+
+
+class Example(BaseModel):
+    """A tool call, with as much of its conversation as a rule needs to judge it."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    tool: str | None = Field(None, min_length=1, description="None is the rule's own action.")
+    args: dict[str, JsonValue] = {}
+    history: tuple[ExampleCall, ...] = ()
+    said: tuple[str, ...] = ()
+    replies: tuple[str, ...] = ()
+    now: datetime | None = None
+    context: dict[str, JsonValue] = {}
+
+    def __hash__(self) -> int:
+        return hash((self.tool, self.said))
+
+
 class StoredRule(Rule):
     """One revision of a rule. `wins` and `losses` are summed from its evidence on reading."""
 
@@ -78,6 +137,12 @@ class StoredRule(Rule):
     replaces: str | None = Field(None, description="The rule to retire once this one is enforced.")
     wins: int = 0
     losses: int = 0
+    by: str = Field("", exclude_if=not_, description="The person who decided on this revision.")
+    at: str = Field("", exclude_if=not_, description="When they did, in ISO 8601.")
+    pack: str = Field("", exclude_if=not_, description="The pack that this revision came from.")
+    record: Record | None = Field(None, exclude_if=not_)
+    blocks: tuple[Example, ...] = Field((), exclude_if=not_, description="Calls it must block.")
+    allows: tuple[Example, ...] = Field((), exclude_if=not_, description="Calls it must allow.")
 
     @property
     def embedded(self) -> tuple[str, ...]:
@@ -99,9 +164,11 @@ class StoredRule(Rule):
         return self.status in ("advisory", "enforced")
 
     def revised(self, reason: str, **changes: Any) -> "StoredRule":
-        """The next revision."""
+        """The next revision. A record is dropped with the condition that earned it."""
+        same = all(changes.get(n, getattr(self, n)) == getattr(self, n) for n in ("action", "when"))
+        stale = SIGNATURE if same else SIGNATURE | {"record"}
         changes = {"episodes": (), **changes, "reason": reason, "revision": self.revision + 1}
-        return StoredRule.model_validate(self.model_dump() | changes)
+        return StoredRule.model_validate(self.model_dump(exclude=stale) | changes)
 
 
 def shown(rule: StoredRule) -> Shown:

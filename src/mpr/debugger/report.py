@@ -6,13 +6,13 @@ import json
 from collections.abc import Iterable
 from pathlib import Path
 from string import Template
-from uuid import uuid4
 
 from mpr.debugger.episode_view import EpisodeView
 from mpr.debugger.lines import Line, Section, ending, line, section
 from mpr.debugger.rule_view import Use, uses_in
 from mpr.debugger.run_view import FILTERS, RunView
 from mpr.errors import InputError, StorageError
+from mpr.files import write_whole
 from mpr.records import Json
 from mpr.runs.folder import Row
 from mpr.text import one_line
@@ -37,12 +37,10 @@ def write_report(view: RunView, out: Path | None = None) -> Path:
         raise InputError(
             f"Cannot write a report to {out}. Name a .html file in an existing folder."
         )
-    page, draft = report_html(view), out.with_name(f".{uuid4().hex}.draft")
+    page = report_html(view)
     try:
-        draft.write_bytes(page.encode())
-        draft.replace(out)
+        write_whole(out, page.encode())
     except OSError as error:
-        draft.unlink(missing_ok=True)
         raise StorageError(f"Cannot write the report {out}: {error.strerror}.") from error
     return out
 

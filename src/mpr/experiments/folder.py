@@ -2,12 +2,12 @@
 
 import json
 from pathlib import Path
-from uuid import uuid4
 
 from pydantic import BaseModel, ValidationError
 
 from mpr.errors import InputError, StorageError
 from mpr.experiments.plan import Phase, Plan
+from mpr.files import write_whole
 from mpr.records import Json
 from mpr.runs.folder import HEADER, Run
 
@@ -86,11 +86,8 @@ def labelled_runs(out: Path) -> list[tuple[Label, Run]]:
 
 
 def write_file(path: Path, content: str | bytes) -> None:
-    draft = path.with_name(f".{uuid4().hex}.draft")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_bytes(content.encode() if isinstance(content, str) else content)
-        draft.replace(path)
+        write_whole(path, content.encode() if isinstance(content, str) else content, parents=True)
     except OSError as error:
         raise StorageError(
             f"Cannot write {path}: {error.strerror}. Mend that, then repeat the command."

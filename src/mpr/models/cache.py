@@ -1,10 +1,10 @@
 """Replies on disk, one file each. A rename publishes a file, so no lock is needed."""
 
 import json
-import uuid
 from pathlib import Path
 
 from mpr.errors import InputError, StorageError
+from mpr.files import write_whole
 
 
 class ReplyCache:
@@ -31,12 +31,9 @@ class ReplyCache:
         return None
 
     def put(self, key: str, text: str, cut_off: bool) -> None:
-        path = self._path(key)
-        draft = path.with_suffix(f".{uuid.uuid4().hex}.tmp")
+        entry = json.dumps({"text": text, "cut_off": cut_off})
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            draft.write_text(json.dumps({"text": text, "cut_off": cut_off}))
-            draft.replace(path)
+            write_whole(self._path(key), entry.encode(), parents=True)
         except OSError as error:
             raise StorageError(
                 f"Cannot write to the reply cache {self.folder}: {error.strerror}. "

@@ -13,9 +13,10 @@ from filelock import FileLock, Timeout
 
 from mpr.environment import Task
 from mpr.errors import InputError, StorageError
+from mpr.files import DRAFT, write_whole
 from mpr.memory.store.snapshot import Snapshot
 from mpr.records import Episode, Json
-from mpr.rule import digest
+from mpr.rule import ANNOTATIONS, digest
 from mpr.runs.folder import (
     EPISODES,
     EVENTS,
@@ -75,7 +76,7 @@ class RunJournal:
                 (path / EPISODES).mkdir(parents=True, exist_ok=True)
                 self._acquire(wait)
                 if not (path / HEADER).exists():
-                    _write_whole(path / HEADER, json.dumps(header, indent=1).encode())
+                    write_whole(path / HEADER, json.dumps(header, indent=1).encode(), durably=True)
             self.run = Run(path)
             self._refuse_changes(header["identity"])
         except BaseException:
@@ -120,7 +121,7 @@ class RunJournal:
         steps = [{"type": "step", **step} for step in fields.pop("steps")]
         data = b"".join(map(_line, [start, *steps, {"type": "end", **fields}]))
         with self._writing():
-            _write_whole(episode_file(self.path, episode["id"]), data)
+            write_whole(episode_file(self.path, episode["id"]), data, durably=True)
         self.append({"type": "episode", **row_of(episode)})
         self.on_episode(episode)
 
@@ -130,7 +131,7 @@ class RunJournal:
         self._version = snapshot.version
         new = [r for r in snapshot.rules.values() if (r.id, r.revision) not in self._noted]
         if new:
-            revisions = [rule.model_dump(mode="json") for rule in new]
+            revisions = [rule.model_dump(mode="json", exclude=ANNOTATIONS) for rule in new]
             self.append({"type": "rules", "version": snapshot.version, "revisions": revisions})
 
     def commit(self, key: str) -> Json | None:
@@ -161,7 +162,9 @@ class RunJournal:
         ours = {LOCK, EPISODES, STAGES, HEADER + ".tmp"}
         if not self.path.exists() or (self.path / HEADER).exists():
             return
-        if not self.path.is_dir() or {each.name for each in self.path.iterdir()} - ours:
+        if not self.path.is_dir() or any(
+            each.name not in ours and each.suffix != DRAFT for each in self.path.iterdir()
+        ):
             raise InputError(f"{self.path} exists and is not a run. Name a new or empty folder.")
 
     def _refuse_changes(self, identity: Json) -> None:
@@ -193,12 +196,3 @@ def _differences(old: Any, new: Any, name: str = "") -> Iterator[str]:
 
 def _line(event: Json) -> bytes:
     return json.dumps(event, separators=(",", ":")).encode() + b"\n"
-
-
-def _write_whole(path: Path, data: bytes) -> None:
-    partial = path.with_name(path.name + ".tmp")
-    with partial.open("wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)

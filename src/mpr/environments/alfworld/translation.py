@@ -15,8 +15,9 @@ from pathlib import Path
 
 import fast_downward
 
-from mpr.cache import cache_dir, write_whole
+from mpr.cache import cache_dir
 from mpr.environments.alfworld.games import GameFile
+from mpr.files import write_whole
 
 _FORMAT = 1
 
@@ -40,7 +41,7 @@ def translate(game: GameFile) -> Translation:
         return Translation(**json.loads(zlib.decompress(path.read_bytes())))
     translation = _translate(game)
     with suppress(OSError):  # A cache that cannot be written only costs time.
-        write_whole(path, zlib.compress(json.dumps(vars(translation)).encode(), 1))
+        write_whole(path, zlib.compress(json.dumps(vars(translation)).encode(), 1), parents=True)
     return translation
 
 

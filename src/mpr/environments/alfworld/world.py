@@ -4,7 +4,7 @@ import json
 from functools import lru_cache
 from pathlib import Path
 
-from mpr.cache import cache_dir, write_whole
+from mpr.cache import cache_dir
 from mpr.environment import Task
 from mpr.environments.alfworld import games, practice
 from mpr.environments.alfworld.commands import Commands, read_commands
@@ -12,6 +12,7 @@ from mpr.environments.alfworld.pool import require_engine, shared_pool
 from mpr.environments.alfworld.session import GameSession
 from mpr.environments.alfworld.tracker import STATE_FACTS
 from mpr.errors import InputError
+from mpr.files import write_whole
 from mpr.text import one_line
 
 INSTRUCTIONS = (
@@ -105,7 +106,7 @@ def _practice_file(task: str) -> Path:
     except (OSError, InputError):  # Missing or damaged. Racing processes write the same bytes.
         game = shared_pool().ask(str(path), {"op": "practice", "task": task})
         try:
-            write_whole(path, json.dumps(game).encode())
+            write_whole(path, json.dumps(game).encode(), parents=True)
         except OSError as error:
             raise InputError(
                 f"Cannot save a practice game in {cache_dir()}: {error.strerror}. "
