@@ -13,9 +13,21 @@ Ruling = Literal["admitted", "merged", "revised", "rejected", "promoted", "demot
 Json = dict[str, Any]
 
 
+class NativeCall(TypedDict):
+    """A call of a tool, made through the model's own tool calling."""
+
+    id: str
+    name: str
+    args: Json
+
+
 class Message(TypedDict):
-    role: Literal["system", "user", "assistant"]
+    role: Literal["system", "user", "assistant", "tool"]
     content: str
+    tool_calls: NotRequired[list[NativeCall]]
+    """On an assistant's message. A `tool` message must follow for each."""
+    tool_call_id: NotRequired[str]
+    """On a tool's message: the call that it answers."""
 
 
 class Usage(TypedDict):

@@ -32,6 +32,8 @@ class Fault:
     reasoning: str | None = None
     finish: str = "stop"
     usage: bool = True
+    calls: tuple = ()
+    """Tool calls, each a name and its arguments: a dict, or text that is sent as it is."""
 
 
 OVERFLOW = Fault(400, "This model's maximum context length is 4096 tokens.")
@@ -139,6 +141,19 @@ def _completion(body, reply, field="message"):
     written = len(reply.text) // 4 + 1
     usage = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
     message = {"role": "assistant", "content": reply.text, "reasoning_content": reply.reasoning}
+    if reply.calls:
+        message["tool_calls"] = [
+            {
+                "index": index,
+                "id": f"call_{len(body['messages'])}_{index}",
+                "type": "function",
+                "function": {
+                    "name": name,
+                    "arguments": args if isinstance(args, str) else json.dumps(args),
+                },
+            }
+            for index, (name, args) in enumerate(reply.calls)
+        ]
     return {
         "id": "scripted",
         "object": "chat.completion",

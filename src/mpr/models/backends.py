@@ -1,19 +1,23 @@
 """What differs between a LangChain object, an OpenAI-compatible server and the local model."""
 
+from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from langchain_core.language_models import BaseChatModel
-from langchain_core.messages import AIMessage, BaseMessage, convert_to_messages
+from langchain_core.messages import AIMessage, BaseMessage, ToolMessage, convert_to_messages
 from langchain_core.runnables import RunnableConfig
+from langchain_core.runnables.retry import RunnableRetry
 from pydantic import SecretStr, ValidationError
 
-from mpr.errors import InputError
-from mpr.models import clients, local
-from mpr.models.faults import status_of
+from mpr.errors import InputError, ModelError
+from mpr.models import clients, faults, local, wrapped
 from mpr.models.grammar import choice_grammar
 from mpr.models.spec import ModelConfig, provider_of, public_url
-from mpr.records import Json, Message
+from mpr.models.wrapped import ChatModel, Model
+from mpr.records import Json, Message, NativeCall
+
+T = TypeVar("T")
 
 LOCAL_TIMEOUT = 1800.0
 LOCAL_REPLY_TOKENS = 512
@@ -22,6 +26,7 @@ LOCAL_REPLY_TOKENS = 512
 _OPTIONAL = ("temperature", "seed", "grammar", "structured_outputs")
 # Keeps our calls out of the message stream of a host's graph.
 _HIDDEN = RunnableConfig(tags=["nostream"])
+_LIMITS = ("max_tokens", "max_output_tokens", "num_predict")
 _KEPT_MESSAGES, _KEPT_LENGTH = 4096, 2000
 
 
@@ -31,6 +36,7 @@ class Request(NamedTuple):
     temperature: float | None
     seed: int | None
     max_tokens: int | None
+    tools: Sequence[Json] = ()
 
 
 class Backend:
@@ -43,10 +49,10 @@ class Backend:
         self.where = config.model + (
             f" at {public_url(config.base_url)}" if config.base_url else ""
         )
-        self.secrets = clients.secrets_of(config)
-        self.secrets += [v.get_secret_value() for _, v in client or () if isinstance(v, SecretStr)]
+        self.secrets = clients.secrets_of(config) + (_secrets_in(client) if client else [])
         self._client = client
         self._refused: set[str] = set()
+        self._answered = False
 
     def client(self) -> BaseChatModel:
         assert self._client is not None
@@ -56,21 +62,54 @@ class Backend:
         """What decides a reply, apart from the request."""
         return [self.where, self.config.extra_body]
 
+    def calls_tools(self) -> bool:
+        return "tools" not in self._refused and wrapped.has_tool_calling(self.client())
+
     def options(self, request: Request) -> Json:
-        limits = dict.fromkeys(
-            ("max_tokens", "max_output_tokens", "num_predict"), request.max_tokens
-        )
-        wanted = {"temperature": request.temperature, "seed": request.seed, **limits}
-        fields = type(self.client()).model_fields
-        return self._accepted({name: value for name, value in wanted.items() if name in fields})
+        limits = dict.fromkeys(_LIMITS, request.max_tokens)
+        return self._accepted({"temperature": request.temperature, "seed": request.seed, **limits})
 
-    def invoke(self, client: BaseChatModel, messages: list[Message], options: Json) -> AIMessage:
-        client = client.model_copy(update=options) if options else client
-        return client.invoke([_message(**each) for each in messages], _HIDDEN)
+    def prepare(self, client: BaseChatModel, options: Json) -> tuple[BaseChatModel, Json]:
+        """The client to call, and the keywords to call it with."""
+        fields = {k: v for k, v in options.items() if k in type(client).model_fields}
+        return client.model_copy(update=fields) if fields else client, {}
 
-    def drop_refused(self, error: Exception, options: Json) -> bool:
+    def ask(self, messages: list[Message], request: Request) -> AIMessage:
+        def invoke(client: BaseChatModel, options: Json) -> AIMessage:
+            client, options = self.prepare(client, options)
+            model = wrapped.with_tools(client, request.tools)
+            return model.invoke([self._turn(each) for each in messages], _HIDDEN, **options)
+
+        return self.send(request, invoke)
+
+    def send(self, request: Request, call: Callable[[BaseChatModel, Json], T]) -> T:
+        """One attempt, repeated at once without any optional parameter that is refused."""
+        while True:
+            client, options = self.client(), self.options(request)
+            try:
+                result = call(client, options)
+            except Exception as error:
+                if self._drop_refused(error, options):
+                    continue
+                fault = self.explain(error)
+                if request.tools and faults.refuses_tools(error):
+                    self._refused.add("tools")
+                    fault = faults.NoToolCalling(self.where, faults.quote(error, self.secrets))
+            else:
+                self._answered = True
+                return result
+            # Raised out here, so that the original, which may quote a key, is not attached.
+            raise fault from None
+
+    def explain(self, error: Exception) -> ModelError:
+        return faults.classify(error, self.where, self.secrets, self._answered)
+
+    def _turn(self, message: Message) -> BaseMessage:
+        return _message(**message)
+
+    def _drop_refused(self, error: Exception, options: Json) -> bool:
         """Stop sending the optional parameters that an error names. True if there were any."""
-        if self.local or status_of(error) not in (400, 422):
+        if self.local or faults.status_of(error) not in (400, 422):
             return False
         sent = {*options, *options.get("extra_body", ())} - self.config.extra_body.keys()
         named = {name for name in _OPTIONAL if name in sent and name in str(error)}
@@ -90,25 +129,48 @@ class Backend:
 class ObjectBackend(Backend):
     """The user's own object. It keeps its temperature unless a call asks for sampling."""
 
-    def __init__(self, client: BaseChatModel) -> None:
-        names = (getattr(client, field, None) for field in ("model_name", "model", "model_id"))
-        name = next((n for n in names if n and isinstance(n, str)), type(client).__name__)
-        # A client that retries by itself gets no second layer on top.
-        retries = 0 if getattr(getattr(client, "root_client", client), "max_retries", 0) else 4
-        super().__init__(ModelConfig.model_construct(model=name, retries=retries), client)
+    def __init__(self, model: ChatModel) -> None:
+        self._model = model
+        bare = wrapped.models_in(model)
+        # A model that retries by itself gets no second layer on top.
+        own_retries = any(
+            isinstance(layer, RunnableRetry)
+            or getattr(getattr(layer, "root_client", layer), "max_retries", 0)
+            for layer in wrapped.layers(model)
+        )
+        name = wrapped.model_name(model)
+        config = ModelConfig.model_construct(model=name, retries=0 if own_retries else 4)
+        super().__init__(config, bare[0])
+        self.secrets += [secret for fallback in bare[1:] for secret in _secrets_in(fallback)]
 
     def identity(self) -> Any:
-        client = self.client()
-        url = getattr(client, "openai_api_base", None) or getattr(client, "base_url", None)
-        return [type(client).__name__, self.where, url, client._identifying_params]
+        def one(layer: ChatModel) -> Any:
+            if not isinstance(layer, BaseChatModel):
+                return vars(layer).get("kwargs")
+            url = getattr(layer, "openai_api_base", None) or getattr(layer, "base_url", None)
+            return [type(layer).__name__, wrapped.model_name(layer), url, layer._identifying_params]
+
+        found = [one(layer) for layer in wrapped.layers(self._model)]
+        return found if len(found) > 1 else found[0]
+
+    def calls_tools(self) -> bool:
+        return super().calls_tools() and wrapped.has_tool_calling(self._model)
 
     def options(self, request: Request) -> Json:
-        own_limit = getattr(self.client(), "max_tokens", None)
-        return super().options(
-            request._replace(
-                temperature=request.temperature or None, max_tokens=own_limit or request.max_tokens
-            )
-        )
+        return super().options(request._replace(temperature=request.temperature or None))
+
+    def ask(self, messages: list[Message], request: Request) -> AIMessage:
+        def invoke(_: BaseChatModel, options: Json) -> AIMessage:
+            def tuned(client: BaseChatModel) -> BaseChatModel:
+                own_limit = any(getattr(client, name, None) for name in _LIMITS)
+                wanted = {k: v for k, v in options.items() if not (own_limit and k in _LIMITS)}
+                return self.prepare(client, wanted)[0]
+
+            model = wrapped.rebuilt(self._model, tuned, options.keys() - _LIMITS)
+            turns = [self._turn(each) for each in messages]
+            return wrapped.with_tools(model, request.tools).invoke(turns, _HIDDEN)
+
+        return self.send(request, invoke)
 
 
 class OpenAIBackend(Backend):
@@ -127,13 +189,16 @@ class OpenAIBackend(Backend):
             "extra_body": self._accepted(body) | self.config.extra_body
         }
 
-    def invoke(self, client: BaseChatModel, messages: list[Message], options: Json) -> AIMessage:
+    def prepare(self, client: BaseChatModel, options: Json) -> tuple[BaseChatModel, Json]:
+        return client, options
+
+    def _turn(self, message: Message) -> BaseMessage:
         # Our own client changes no message, so a growing prompt can reuse its earlier ones.
-        turns = [
-            (_kept_message if len(each["content"]) <= _KEPT_LENGTH else _message)(**each)
-            for each in messages
-        ]
-        return client.invoke(turns, _HIDDEN, **options)
+        if "tool_calls" in message or len(message["content"]) > _KEPT_LENGTH:
+            return _message(**message)
+        return _kept_message(
+            message["role"], message["content"], (), message.get("tool_call_id", "")
+        )
 
     def _constraints(self, request: Request) -> Json:
         if not (request.choices and self.config.base_url):
@@ -162,6 +227,9 @@ class LocalBackend(OpenAIBackend):
             self._server = server
         return super().client()
 
+    def calls_tools(self) -> bool:
+        return False
+
     def identity(self) -> Any:
         return [local.fingerprint(self._source), self.config.extra_body]
 
@@ -177,8 +245,8 @@ class LocalBackend(OpenAIBackend):
         return {"grammar": local.schema_grammar(request.schema)} if request.schema else {}
 
 
-def open_backend(model: str | ModelConfig | BaseChatModel) -> Backend:
-    if isinstance(model, BaseChatModel):
+def open_backend(model: Model) -> Backend:
+    if not isinstance(model, str | ModelConfig):
         return ObjectBackend(model)
     try:
         config = model if isinstance(model, ModelConfig) else ModelConfig(model=model)
@@ -190,9 +258,20 @@ def open_backend(model: str | ModelConfig | BaseChatModel) -> Backend:
     return kind(config, clients.remote_client(config))
 
 
-def _message(role: str, content: str) -> BaseMessage:
+def _secrets_in(client: BaseChatModel) -> list[str]:
+    return [value.get_secret_value() for _, value in client if isinstance(value, SecretStr)]
+
+
+def _message(
+    role: str, content: str, tool_calls: Sequence[NativeCall] = (), tool_call_id: str = ""
+) -> BaseMessage:
     # A lone surrogate, which JSON from a tool can hold, cannot be sent as UTF-8.
-    return convert_to_messages([(role, content.encode(errors="replace").decode())])[0]
+    content = content.encode(errors="replace").decode()
+    if tool_calls:
+        return AIMessage(content, tool_calls=list(tool_calls))
+    if role == "tool":
+        return ToolMessage(content, tool_call_id=tool_call_id)
+    return convert_to_messages([(role, content)])[0]
 
 
 _kept_message = lru_cache(maxsize=_KEPT_MESSAGES)(_message)

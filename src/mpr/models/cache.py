@@ -2,9 +2,22 @@
 
 import json
 from pathlib import Path
+from typing import NamedTuple
+
+from pydantic import TypeAdapter
 
 from mpr.errors import InputError, StorageError
 from mpr.files import write_whole
+from mpr.records import NativeCall
+
+
+class Answer(NamedTuple):
+    text: str
+    cut_off: bool
+    tool_calls: tuple[NativeCall, ...] = ()
+
+
+_ANSWER = TypeAdapter(Answer)
 
 
 class ReplyCache:
@@ -19,21 +32,16 @@ class ReplyCache:
                 f"Cannot use {folder} as the reply cache: {error.strerror}. Name another folder."
             ) from error
 
-    def get(self, key: str) -> tuple[str, bool] | None:
-        """The text, and whether it was cut off. A damaged entry is a miss."""
+    def get(self, key: str) -> Answer | None:
+        """A damaged entry is a miss."""
         try:
-            entry = json.loads(self._path(key).read_bytes())
+            return _ANSWER.validate_python(json.loads(self._path(key).read_bytes()))
         except (OSError, ValueError):
             return None
-        match entry:
-            case {"text": str(text), "cut_off": bool(cut_off)}:
-                return text, cut_off
-        return None
 
-    def put(self, key: str, text: str, cut_off: bool) -> None:
-        entry = json.dumps({"text": text, "cut_off": cut_off})
+    def put(self, key: str, answer: Answer) -> None:
         try:
-            write_whole(self._path(key), entry.encode(), parents=True)
+            write_whole(self._path(key), json.dumps(answer._asdict()).encode(), parents=True)
         except OSError as error:
             raise StorageError(
                 f"Cannot write to the reply cache {self.folder}: {error.strerror}. "

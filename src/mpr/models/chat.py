@@ -1,13 +1,14 @@
 """One way to ask any chat model, with retries, a budget and an optional cache of replies."""
 
+import json
 import random
 import time
-from collections.abc import Sequence
+import uuid
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage
 from tenacity import RetryCallState, Retrying, retry_if_exception_type, stop_after_attempt
 
@@ -15,13 +16,15 @@ from mpr.errors import ModelError
 from mpr.models import faults
 from mpr.models.backends import Backend, Request, open_backend
 from mpr.models.budget import Budget
-from mpr.models.cache import ReplyCache
-from mpr.models.spec import ModelConfig
-from mpr.records import Json, Message, Usage, add_usage
+from mpr.models.cache import Answer, ReplyCache
+from mpr.models.wrapped import Model
+from mpr.records import Json, Message, NativeCall, Usage, add_usage
 from mpr.rule import digest
 from mpr.text import estimate_tokens
 
 FIRST_WAIT = 0.5
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,8 @@ class Reply:
     cached: bool
     cut_off: bool
     """The reply ran into its token limit."""
+    tool_calls: tuple[NativeCall, ...] = ()
+    """A call whose arguments are not a JSON object is not here, but at the end of `text`."""
 
 
 class Chat:
@@ -43,7 +48,6 @@ class Chat:
         self._config = config = backend.config
         self._budget = budget
         self._cache = cache
-        self._answered = False
         self.name = config.model
         self.local = backend.local
         self._prices = (0.0, 0.0) if self.local else None
@@ -53,6 +57,11 @@ class Chat:
 
     def __repr__(self) -> str:
         return f"Chat({self.name!r})"
+
+    @property
+    def calls_tools(self) -> bool:
+        """Whether `ask` takes tools. It turns False once the server has refused them."""
+        return self._backend.calls_tools()
 
     def warm(self) -> None:
         """Fetch and start a local model now, so that the first call does not."""
@@ -67,78 +76,62 @@ class Chat:
         temperature: float | None = None,
         seed: int | None = None,
         max_tokens: int | None = None,
+        tools: Sequence[Json] = (),
     ) -> Reply:
         """`choices` and `schema` constrain decoding where the server can; check the reply anyway.
 
         `temperature` overrides the configured one. A configured `max_reply_tokens` overrides
-        `max_tokens`, since only the user knows how long their model thinks.
+        `max_tokens`, since only the user knows how long their model thinks. `tools` are in
+        OpenAI's form, and raise `NoToolCalling` where the model or its server takes none.
         """
+        if tools and not self.calls_tools:
+            raise faults.NoToolCalling(self._backend.where)
         started = time.monotonic()
         if temperature is None or self._config.temperature is None:
             temperature = self._config.temperature
         limit = self._config.max_reply_tokens or max_tokens
-        request = Request(list(choices or ()), schema, temperature, seed, limit)
+        request = Request(list(choices or ()), schema, temperature, seed, limit, tools)
         # Sampling without a seed asks for a fresh reply each time.
         cache = self._cache if not temperature or seed is not None else None
-        key = digest([self._backend.identity(), messages, request]) if cache else ""
-        if cache and (hit := cache.get(key)):
-            return Reply(hit[0], add_usage(), time.monotonic() - started, True, hit[1])
+        asked = request if tools else request[:-1]  # Keys stay those of caches already on disk.
+        key = digest([self._backend.identity(), messages, asked]) if cache else ""
         spent: list[Usage] = []
-        text, cut_off = self._retrying(messages, request, spent)
-        if cache:
-            cache.put(key, text, cut_off)
-        return Reply(text, add_usage(*spent), time.monotonic() - started, False, cut_off)
-
-    def _retrying(
-        self, messages: list[Message], request: Request, spent: list[Usage]
-    ) -> tuple[str, bool]:
-        attempts = self._config.retries + 1
-        retrying = Retrying(
-            retry=retry_if_exception_type(faults.Passing),
-            stop=stop_after_attempt(attempts),
-            wait=_wait,
-            reraise=True,
+        answer = hit = cache.get(key) if cache else None
+        if answer is None:
+            answer = retried(lambda: self._attempt(messages, request, spent), self._config.retries)
+            if cache:
+                cache.put(key, answer)
+        seconds = time.monotonic() - started
+        return Reply(
+            answer.text, add_usage(*spent), seconds, bool(hit), answer.cut_off, answer.tool_calls
         )
-        try:
-            return retrying(self._attempt, messages, request, spent)
-        except faults.Passing as fault:
-            raise ModelError(f"{fault} Attempts: {attempts}.", fault.final) from None
 
-    def _attempt(
-        self, messages: list[Message], request: Request, spent: list[Usage]
-    ) -> tuple[str, bool]:
+    def _attempt(self, messages: list[Message], request: Request, spent: list[Usage]) -> Answer:
         self._budget.check()
-        answer = self._invoke(messages, request)
-        self._answered = True
-        text, cut_off = str(answer.text), _is_cut_off(answer)
-        if not text.strip() and not cut_off:
+        answer = self._backend.ask(messages, request)
+        calls = [
+            NativeCall(id=call["id"] or uuid.uuid4().hex[:9], name=call["name"], args=call["args"])
+            for call in answer.tool_calls
+        ]
+        broken = [f"\n{call['name']} {call['args']}" for call in answer.invalid_tool_calls]
+        text, cut_off = str(answer.text) + "".join(broken), _is_cut_off(answer)
+        if not (text.strip() or calls or cut_off):
             text = str(answer.additional_kwargs.get("reasoning_content") or "")
-        spent.append(self._charge(messages, answer, text))
-        if len(text) > faults.MAX_REPLY_CHARS:
+        called = json.dumps(calls) if calls else ""
+        spent.append(self._charge(messages, answer, text + called))
+        faults.check_finished(answer.response_metadata)
+        if len(text) + len(called) > faults.MAX_REPLY_CHARS:
             raise faults.too_large()
         # From the local model, silence is the true answer, and asking again would repeat it.
-        if text.strip() or self.local:
-            return self._backend.scrub(text), cut_off
+        if text.strip() or calls or self.local:
+            calls = json.loads(self._backend.scrub(called)) if calls else []
+            return Answer(self._backend.scrub(text), cut_off, tuple(calls))
         if cut_off:
             raise ModelError(
                 f"{self._backend.where} used up its reply limit before answering. Raise "
                 "max_reply_tokens in mpr.toml, or switch its thinking off with extra_body."
             )
         raise faults.Passing(f"{self._backend.where} sent an empty reply. Check the server's log.")
-
-    def _invoke(self, messages: list[Message], request: Request) -> AIMessage:
-        backend = self._backend
-        while True:
-            client = backend.client()
-            options = backend.options(request)
-            try:
-                return backend.invoke(client, messages, options)
-            except Exception as error:
-                if backend.drop_refused(error, options):
-                    continue
-                fault = faults.classify(error, backend.where, backend.secrets, self._answered)
-            # Raised out here, so that the original, which may quote a key, is not attached.
-            raise fault from None
 
     def _charge(self, messages: list[Message], answer: AIMessage, text: str) -> Usage:
         counts = answer.usage_metadata
@@ -157,13 +150,26 @@ class Chat:
 
 
 def open_chat(
-    model: str | ModelConfig | BaseChatModel,
+    model: Model,
     *,
     budget: Budget | None = None,
     cache: Path | None = None,
 ) -> Chat:
     """Check a model's settings and key. Nothing is sent, fetched or started yet."""
     return Chat(open_backend(model), budget or Budget(), ReplyCache(cache) if cache else None)
+
+
+def retried(attempt: Callable[[], T], retries: int) -> T:
+    retrying = Retrying(
+        retry=retry_if_exception_type(faults.Passing),
+        stop=stop_after_attempt(retries + 1),
+        wait=_wait,
+        reraise=True,
+    )
+    try:
+        return retrying(attempt)
+    except faults.Passing as fault:
+        raise ModelError(f"{fault} Attempts: {retries + 1}.", fault.final) from None
 
 
 def _wait(state: RetryCallState) -> float:

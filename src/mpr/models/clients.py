@@ -24,6 +24,8 @@ class BoundedClient(openai.DefaultHttpxClient):
     """Stops reading a response that is too large, or that trickles in for too long."""
 
     def send(self, request: Any, **options: Any) -> Any:
+        if options.get("stream"):
+            return super().send(request, **options)  # Its reader counts what arrives.
         deadline = time.monotonic() + (self.timeout.read or TIMEOUT)
         response = super().send(request, **{**options, "stream": True})
         body = bytearray()
@@ -110,6 +112,7 @@ def openai_client(
         use_responses_api=False if base_url else None,
         # A graph that streams messages would otherwise switch this call to streaming.
         disable_streaming=True,
+        stream_usage=True,
         http_client=BoundedClient(timeout=timeout, trust_env=proxies),
         http_socket_options=(),
     )

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from email.utils import parsedate_to_datetime
 
 from mpr.errors import ContextOverflow, ModelError
+from mpr.records import Json
 from mpr.text import one_line
 
 MAX_REPLY_CHARS = 200_000
@@ -16,6 +17,12 @@ MAX_WAIT = 120.0
 _OVERFLOW = re.compile(
     r"context[ _](length|size|window)|prompt is too long|input is too long|maximum model length"
     r"|input token count.{0,40}exceeds",
+    re.IGNORECASE,
+)
+_NO_TOOLS = re.compile(
+    r"enable-auto-tool-choice|tools param requires|support (tool|function)"
+    r"|(tools?|tool[ _](use|calling|choice)|function calling)\W+(is |are )?(not |un)supported"
+    r"|(unsupported|unknown|unrecognized) (parameter|field|request argument supplied)\W+tools",
     re.IGNORECASE,
 )
 _SECRET_VARIABLE = re.compile(r"KEY|TOKEN|SECRET|PASSWORD", re.IGNORECASE)
@@ -28,6 +35,23 @@ class Passing(ModelError):
     def __init__(self, message: str, final: bool = False, wait: float | None = None) -> None:
         super().__init__(message, final)
         self.wait = wait
+
+
+class NoToolCalling(ModelError):
+    """The model or its server takes no tools. Describe them in the prompt instead."""
+
+    def __init__(self, who: str, said: str = "") -> None:
+        super().__init__(
+            f"{who} has no tool calling. Use a model that has, such as "
+            f"local:HuggingFaceTB/SmolLM3-3B, or switch it on in the server. {said}".strip(),
+            True,
+        )
+
+
+def check_finished(metadata: Json) -> None:
+    """Some servers report a failed generation inside a 200, beside the text written so far."""
+    if metadata.get("finish_reason") == "error":
+        raise Passing("The server reported that the generation failed. Check its log.")
 
 
 def too_large() -> ModelError:
@@ -49,6 +73,10 @@ def redact(text: str, secrets: list[str]) -> str:
     return _SECRET_SHAPE.sub("***", text)
 
 
+def quote(error: BaseException, secrets: list[str]) -> str:
+    return one_line(redact(str(error), secrets), 300) or type(error).__name__
+
+
 def status_of(error: BaseException) -> int | None:
     for holder in (error, getattr(error, "response", None)):
         status = getattr(holder, "status_code", None)
@@ -63,7 +91,7 @@ def classify(error: Exception, who: str, secrets: list[str], answered: bool) -> 
     if ours := next((cause for cause in causes if isinstance(cause, ModelError)), None):
         return ours
     kinds = " ".join(type(cause).__name__ for cause in causes)
-    said = one_line(redact(str(error), secrets), 300) or type(error).__name__
+    said = quote(error, secrets)
     status = status_of(error)
     if status == 402 or "insufficient_quota" in str(error):
         return ModelError(f"The account for {who} is out of credit. Add some. ({said})", True)
@@ -88,6 +116,12 @@ def classify(error: Exception, who: str, secrets: list[str], answered: bool) -> 
     if "Timeout" in kinds:
         return Passing(f"{who} did not answer in time. Raise timeout in mpr.toml if it is slow.")
     return Passing(f"The answer of {who} was broken or cut off. Check the server. ({said})")
+
+
+def refuses_tools(error: Exception) -> bool:
+    if isinstance(error, NotImplementedError):
+        return True
+    return status_of(error) in (400, 404, 422, 500) and bool(_NO_TOOLS.search(str(error)))
 
 
 def _causes(error: BaseException) -> Iterator[BaseException]:
