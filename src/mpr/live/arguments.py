@@ -1,106 +1,131 @@
 """A tool call's arguments as the tool will receive them, which is not always as they were sent."""
 
-import json
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
-from dataclasses import asdict, is_dataclass
-from decimal import Decimal
-from enum import Enum
-from functools import lru_cache
 from typing import Any
 
-from langchain_core.tools import BaseTool
-from langchain_core.utils.function_calling import convert_to_openai_tool
-from pydantic import BaseModel, create_model
-from pydantic_core import to_jsonable_python
+from langchain.tools import InjectedState, InjectedStore, ToolRuntime
+from langchain_core.tools import BaseTool, InjectedToolCallId, ToolException
+from langchain_core.tools import Tool as SingleInput
+from pydantic import ValidationError, v1
 
 from mpr.conversations.model import Tool
+from mpr.conversations.schemas import definition_of, parameters_of
+from mpr.conversations.values import Uncheckable, plain, plain_default, whole
 from mpr.errors import InputError
+from mpr.live.signatures import Signature, signature_of
 from mpr.records import Json
+from mpr.text import one_line
+
+__all__ = ["Uncheckable", "describe", "received", "roles_of", "tools_of"]
 
 
-def received(tool: BaseTool | Json | None, sent: Json) -> Json:
-    """With types converted, defaults filled in and the tool's own validators applied."""
+def received(
+    tool: BaseTool | Json | None, sent: Json, runtime: ToolRuntime[Any, Any] | None = None
+) -> Json:
+    """As plain JSON, with types converted, defaults filled in and the tool's validators applied.
+
+    A dict for `tool` is a JSON schema of the parameters. `runtime` supplies the injected arguments
+    to validators that read them. Raises `Uncheckable` if the call must not run unchecked.
+    """
+    if not isinstance(sent, dict):
+        raise Uncheckable("The arguments are not a JSON object. Send each under its name.")
     if isinstance(tool, dict):
-        return dict(_by_json_schema(sent, tool))
-    schema = tool.args_schema if tool else None
-    if isinstance(schema, dict):
-        return dict(_by_json_schema(sent, schema))
-    if tool is None or not (isinstance(schema, type) and issubclass(schema, BaseModel)):
-        return sent
-    # LangChain also hides a field that has a `validation_alias`, though a model can still set it.
-    hidden = schema.model_fields.keys() - _visible_fields(tool)
-    injected = frozenset(n for n in hidden if schema.model_fields[n].validation_alias is None)
-    own = {name: value for name, value in sent.items() if name not in injected}
+        return parameters_of(tool).read(sent)
+    # First, so that nothing below meets a value that is past the limits.
+    as_sent: Json = plain(sent)
+    if tool is None:
+        return as_sent
+    signature = signature_of(tool)
+    own = {name: _copy(value) for name, value in sent.items() if name not in signature.injected}
     try:
-        # A copy, since a validator may change its input in place.
-        parsed = _without(schema, injected).model_validate(_plain(own))
-    except Exception:  # The tool will raise the same, and the agent knows how to report that.
-        return sent
-    return {name: _plain(value) for name, value in parsed if name not in injected}
-
-
-def roles_of(tools: Iterable[BaseTool | Json]) -> dict[str, list[str]]:
-    """Each tool's argument names. A dict is a provider's tool, which runs out of our sight."""
-    return {tool.name: _visible_fields(tool) for tool in tools if isinstance(tool, BaseTool)}
-
-
-def _visible_fields(tool: BaseTool) -> list[str]:
-    schema = tool.tool_call_schema
-    if isinstance(schema, dict):
-        return list(schema.get("properties", ()))
-    return list(schema.model_fields if issubclass(schema, BaseModel) else tool.args)
-
-
-@lru_cache(maxsize=512)
-def _without(schema: type[BaseModel], injected: frozenset[str]) -> type[BaseModel]:
-    """`tool_call_schema` also leaves out injected arguments, but it loses the validators."""
-    optional: dict[str, Any] = dict.fromkeys(injected, (Any, None))
-    return create_model(schema.__name__, __base__=schema, **optional) if injected else schema
-
-
-def _by_json_schema(value: Any, schema: Any) -> Any:
-    """LangChain passes these on unchecked, and the server behind them may well convert them."""
-    if not isinstance(schema, dict):
-        return value
-    if isinstance(value, list):
-        return [_by_json_schema(item, schema.get("items")) for item in value]
-    if isinstance(value, dict):
-        fields = {k: v for k, v in schema.get("properties", {}).items() if isinstance(v, dict)}
-        defaults = {name: field["default"] for name, field in fields.items() if "default" in field}
-        return defaults | {k: _by_json_schema(item, fields.get(k)) for k, item in value.items()}
-    if isinstance(value, str) and schema.get("type") in ("number", "integer", "boolean"):
-        with suppress(ValueError):
-            return json.loads(value.lower())
-    return value
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, BaseModel):
-        value = dict(value)
-    elif is_dataclass(value) and not isinstance(value, type):
-        value = asdict(value)
-    if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple | set | frozenset):
-        return [_plain(item) for item in value]
-    if isinstance(value, Enum):
-        return _plain(value.value)
-    if isinstance(value, Decimal):
-        return float(value)
-    if value is None or isinstance(value, str | int | float):
-        return value
-    return to_jsonable_python(value, fallback=str)
-
-
-class Uncheckable(InputError):
-    """The arguments cannot be checked, so the call must not run. The message is for the model."""
+        values = _passed_on(tool, signature, own, runtime)
+    except Exception as error:
+        if runtime is None and signature.injected and _from_a_validator(error):
+            raise Uncheckable(
+                f"The tool's own check of its arguments failed: {one_line(str(error), 300)}"
+            ) from error
+        # The tool will raise the same, and the agent knows how to report that.
+        return signature.parameters.read(_without(as_sent, signature.injected))
+    if signature.model is None:
+        return signature.parameters.read(signature.defaults | values)
+    for name in values.keys() & signature.parameters.seen["properties"].keys() - sent.keys():
+        if isinstance(values[name], float):
+            values[name] = plain_default(values[name])
+    return signature.parameters.fill(signature.defaults | values)
 
 
 def describe(tool: BaseTool | Json) -> Tool:
-    spec = convert_to_openai_tool(tool)["function"]
-    return Tool(description=spec.get("description", ""), parameters=spec.get("parameters", {}))
+    """With a schema of what `received` gives. The schema is shared, so do not change it."""
+    if isinstance(tool, BaseTool):
+        parameters = signature_of(tool).parameters.seen
+        return Tool(description=whole(tool.description), parameters=parameters)
+    if definition := definition_of(tool):
+        return definition.tool
+    raise InputError("This is not a tool's definition. Give its `name` and its `parameters`.")
 
 
 def tools_of(tools: Iterable[BaseTool | Json]) -> dict[str, Tool]:
-    return {tool.name: describe(tool) for tool in tools if isinstance(tool, BaseTool)}
+    """By name, without the tools that a provider runs itself, out of our sight."""
+    found = {}
+    for tool in tools:
+        if isinstance(tool, BaseTool):
+            found[tool.name] = describe(tool)
+        elif definition := definition_of(tool):
+            found[definition.name] = definition.tool
+    return found
+
+
+def roles_of(tools: Iterable[BaseTool | Json]) -> dict[str, list[str]]:
+    """Each tool's argument names."""
+    return {name: list(tool["parameters"]["properties"]) for name, tool in tools_of(tools).items()}
+
+
+def _passed_on(
+    tool: BaseTool, signature: Signature, own: Json, runtime: ToolRuntime[Any, Any] | None
+) -> Json:
+    """The tool's own parsing says what its function gets, and a subclass may have changed it."""
+    if signature.model is not None and signature.model is not tool.args_schema:
+        tool = tool.model_copy(update={"args_schema": signature.model})
+        if runtime is not None:
+            supplied = {name: _supplied(mark, runtime) for name, mark in signature.injected.items()}
+            own |= {name: value for name, value in supplied.items() if value is not None}
+    unnamed, named = tool._to_args_and_kwargs(own, (runtime and runtime.tool_call_id) or "")
+    names = list(signature.parameters.seen["properties"])
+    if isinstance(tool, SingleInput) and len(names) != 1:
+        names = list(own)
+    values = _without(named, signature.overwritten | signature.injected.keys())
+    return dict(zip(names, unnamed, strict=False)) | values
+
+
+def _supplied(mark: Any, runtime: ToolRuntime[Any, Any]) -> Any:
+    kind = mark if isinstance(mark, type) else type(mark)
+    if issubclass(kind, InjectedState):
+        state, field = runtime.state, getattr(mark, "field", None)
+        if not field:
+            return state
+        return state.get(field) if isinstance(state, Mapping) else getattr(state, field, None)
+    if issubclass(kind, InjectedStore):
+        return runtime.store
+    if issubclass(kind, InjectedToolCallId):
+        return runtime.tool_call_id
+    return runtime if issubclass(kind, ToolRuntime) else None
+
+
+def _from_a_validator(error: Exception) -> bool:
+    """Such an error may only mean that an injected argument was not there to be read."""
+    if isinstance(error, ValidationError):
+        return any(each["type"] in ("value_error", "assertion_error") for each in error.errors())
+    if isinstance(error, v1.ValidationError):
+        return any("." not in each["type"] for each in error.errors())
+    return not isinstance(error, ToolException)
+
+
+def _without(values: Json, names: Iterable[str]) -> Json:
+    return {name: value for name, value in values.items() if name not in names}
+
+
+def _copy(value: Any) -> Any:
+    """A validator may change its input in place."""
+    if isinstance(value, dict):
+        return {key: _copy(item) for key, item in value.items()}
+    return [_copy(item) for item in value] if isinstance(value, list) else value

@@ -1,0 +1,149 @@
+"""Any Python value as JSON that a condition can read, and that every store can hold."""
+
+import json
+import math
+import re
+import sys
+from collections import deque
+from collections.abc import Iterator, Mapping, Set
+from contextlib import suppress
+from dataclasses import fields, is_dataclass
+from decimal import Decimal
+from enum import Enum
+from numbers import Real
+from typing import Any
+
+import orjson
+from pydantic import BaseModel, RootModel
+from pydantic.v1 import BaseModel as BaseModelV1
+from pydantic_core import PydanticSerializationError, to_jsonable_python
+
+from mpr.errors import InputError
+from mpr.records import Json
+
+MAX_DEPTH = 64
+MAX_VALUES = 1_000_000
+TOO_DEEP = f"The arguments are nested over {MAX_DEPTH} levels deep. Send flatter ones."
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class Uncheckable(InputError):
+    """The arguments cannot be checked, so the call must not run. The message is for the model."""
+
+
+def plain(value: Any) -> Any:
+    """A copy made of JSON's types, with whole characters, finite numbers and 64-bit integers."""
+    try:
+        return _Copier().copy(value, 0)
+    except Uncheckable:
+        raise
+    except Exception as error:  # A lazy value, or a class of the host's, can raise anything.
+        raise Uncheckable(
+            f"An argument could not be read ({type(error).__name__}). Check its type and items."
+        ) from error
+
+
+def plain_default(value: Any) -> Any:
+    """A default that cannot be checked, such as NaN, means that there is no value."""
+    try:
+        return None if isinstance(value, Iterator) else plain(value)
+    except Uncheckable:
+        return None
+
+
+def whole(text: str) -> str:
+    """Half of a surrogate pair cannot be encoded, so it becomes the replacement character."""
+    if text.isascii() or not _SURROGATE.search(text):
+        return text
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def parse(text: str | bytes) -> Any:
+    """JSON as Python writes it: orjson is quick, but refuses NaN and half a surrogate pair."""
+    try:
+        return orjson.loads(text)
+    except orjson.JSONDecodeError:
+        try:
+            return json.loads(text, parse_int=lambda n: int(n) if len(n) < 21 else float(n))
+        except RecursionError:
+            raise Uncheckable(TOO_DEEP) from None
+
+
+class _Copier:
+    def __init__(self) -> None:
+        self._left = MAX_VALUES
+
+    def copy(self, value: Any, depth: int) -> Any:
+        self._left -= 1
+        if self._left < 0:
+            raise Uncheckable(f"The arguments hold over {MAX_VALUES:,} values. Send fewer.")
+        kind = type(value)
+        if kind is str:
+            return whole(value)
+        if value is None or kind is bool:
+            return value
+        if kind is int and -(2**63) <= value < 2**63:
+            return value
+        if kind is int or kind is float:
+            return _finite(value)
+        if depth >= MAX_DEPTH:
+            raise Uncheckable(TOO_DEEP)
+        if kind is dict or isinstance(value, Mapping):
+            return self._object(value, depth + 1)
+        if isinstance(value, list | tuple | deque | Iterator):
+            return [self.copy(item, depth + 1) for item in value]
+        if isinstance(value, Set):
+            items = [self.copy(item, depth + 1) for item in value]
+            return sorted(items, key=lambda v: (0, v) if type(v) in (int, float) else (1, str(v)))
+        return self.copy(_simpler(value), depth)
+
+    def _object(self, value: Mapping[Any, Any], depth: int) -> Json:
+        copied = {}
+        for key, item in value.items():
+            name = self.copy(key, depth)
+            copied[name if isinstance(name, str) else json.dumps(name)] = self.copy(item, depth)
+        if len(copied) < len(value):
+            raise Uncheckable("Two keys of one object read the same. Give each its own name.")
+        return copied
+
+
+def _finite(number: Real | Decimal | float) -> float:
+    try:
+        value = float(number)
+    except OverflowError:
+        value = -math.inf if number < 0 else math.inf
+    if math.isnan(value):
+        # It is neither over a limit nor under it, so it would pass every comparison.
+        raise Uncheckable("An argument is NaN, which no rule can compare. Send a real number.")
+    return max(-sys.float_info.max, min(value, sys.float_info.max))
+
+
+def _simpler(value: Any) -> Any:
+    if isinstance(value, Enum):
+        return value.value
+    if isinstance(value, RootModel):
+        return value.root
+    if isinstance(value, BaseModel | BaseModelV1):
+        found = dict(iter(value))
+        return found.get("__root__", found) if isinstance(value, BaseModelV1) else found
+    if is_dataclass(value):
+        return {field.name: getattr(value, field.name, None) for field in fields(value)}
+    if hasattr(value, "get_secret_value"):
+        return value.get_secret_value()
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, bytes | bytearray):
+        return value.decode(errors="replace")
+    if isinstance(value, int):
+        return int(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, Real | Decimal):
+        return _finite(value)
+    with suppress(PydanticSerializationError):
+        return to_jsonable_python(value)
+    if any("__str__" in vars(kind) for kind in type(value).__mro__[:-1]):
+        return str(value)
+    names = [*getattr(value, "__dict__", ()), *getattr(value, "__slots__", ())]
+    public = {name: getattr(value, name, None) for name in names if not name.startswith("_")}
+    return public or repr(value)
