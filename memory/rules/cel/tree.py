@@ -1,0 +1,237 @@
+"""A condition as a tree, and the parser that builds it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from mpr.memory.rules.cel.functions import FUNCTIONS
+from mpr.memory.rules.cel.scanner import (
+    COMPARISONS,
+    LOOPS,
+    Token,
+    invalid,
+    literal,
+    scan_within_limits,
+)
+from mpr.memory.rules.cel.shapes import require
+from mpr.memory.rules.cel.values import TYPES
+
+_BINARY = (COMPARISONS, ("+", "-"), ("*", "/", "%"))
+_CONSTANTS = {"true": True, "false": False, "null": None}
+_CALLABLE = ("has", *LOOPS, *filter(str.isidentifier, FUNCTIONS.keys() - {"in"}), "cel.bind")
+_USUAL_FIX = "Use &&, ||, !, == and 'quotes'."
+
+
+@dataclass(frozen=True)
+class Node:
+    """One operation.
+
+    | op | args | value |
+    | literal | | the value |
+    | variable | | its level: 0 is the facts, and each enclosing loop or bind adds one |
+    | field, has | the map | the key |
+    | call | the operands, a receiver first | the function or operator |
+    | index | the list or map, the key | |
+    | list, dict | the items; keys and values in turn | |
+    | &&, ||, ? | the operands | |
+    | bind, or one of LOOPS | the value or range, the body | the level of its variable |
+    """
+
+    op: str
+    args: tuple["Node", ...] = ()
+    value: Any = None
+    label: str | None = field(default=None, repr=False)
+    """Where in the facts its value lies, such as `history[].result`. None if it is computed."""
+
+    def walk(self) -> Iterator["Node"]:
+        pending = [self]
+        while pending:
+            node = pending.pop()
+            yield node
+            pending += reversed(node.args)
+
+    @property
+    def binds(self) -> bool:
+        return self.op == "bind" or self.op in LOOPS
+
+    def chain(self) -> tuple["Node", list["Node"]]:
+        """`a.b.c` as `a` and the selections of `b` and `c`."""
+        node, fields = self, []
+        while node.op == "field":
+            fields.append(node)
+            node = node.args[0]
+        return node, fields[::-1]
+
+
+_FACTS = Node("variable", value=0, label="")
+
+
+def parse(source: str) -> Node:
+    parser = _Parser([*scan_within_limits(source), Token("end", "", len(source))])
+    tree = parser.expression()
+    parser.expect("")
+    return tree
+
+
+def _select(base: Node, key: str) -> Node:
+    label = None if base.label is None else f"{base.label}.{key}".removeprefix(".")
+    return Node("field", (base,), key, label)
+
+
+def _item_label(node: Node) -> str | None:
+    if node.op == "filter" or (node.op, node.value) == ("call", "distinct"):
+        return _item_label(node.args[0])
+    if node.op == "map":
+        return node.args[1].label
+    return node.label and f"{node.label}[]"
+
+
+class _Parser:
+    def __init__(self, found: list[Token]) -> None:
+        self._rest = found[::-1]
+        self._scope: list[tuple[str, Node]] = []
+
+    def expect(self, text: str) -> None:
+        if not self._take(text):
+            closes = text in (")", "]", "}") and self._rest[-1].kind == "end"
+            raise self._unexpected(f"Add the missing `{text}`." if closes else _USUAL_FIX)
+
+    def expression(self) -> Node:
+        test = self._logic("||")
+        if not self._take("?"):
+            return test
+        then = self._logic("||")
+        self.expect(":")
+        return Node("?", (test, then, self.expression()))
+
+    def _take(self, *texts: str) -> Token | None:
+        return self._rest.pop() if self._rest[-1].text in texts else None
+
+    def _unexpected(self, fix: str) -> Exception:
+        token = self._rest[-1]
+        return invalid(token, "Close the quote on its line." if token.kind == "unclosed" else fix)
+
+    def _name(self, fix: str = _USUAL_FIX) -> Token:
+        if self._rest[-1].kind != "name" or self._rest[-1].text in (*_CONSTANTS, "in"):
+            raise self._unexpected(fix)
+        return self._rest.pop()
+
+    def _logic(self, op: str) -> Node:
+        parts: list[Node] = []
+        while not parts or self._take(op):
+            part = self._logic("&&") if op == "||" else self._binary(0)
+            parts += part.args if part.op == op else [part]
+        return Node(op, tuple(parts)) if parts[1:] else parts[0]
+
+    def _binary(self, level: int) -> Node:
+        if level == len(_BINARY):
+            return self._unary()
+        node = self._binary(level + 1)
+        while token := self._take(*_BINARY[level]):
+            node = Node("call", (node, self._binary(level + 1)), token.text)
+        return node
+
+    def _unary(self) -> Node:
+        if not (token := self._take("!", "-")):
+            return self._member()
+        operand = self._unary()
+        if token.text == "-" and operand.op == "literal" and type(operand.value) in (int, float):
+            return Node("literal", value=-operand.value)
+        return Node("call", (operand,), token.text)
+
+    def _member(self) -> Node:
+        node = self._primary()
+        while token := self._take(".", "["):
+            if token.text == ".":
+                name = self._name("Put a field's name after the dot, or write x['any key'].")
+                node = self._call(name, node) if self._take("(") else _select(node, name.text)
+                continue
+            key = self.expression()
+            self.expect("]")
+            if key.op == "literal" and isinstance(key.value, str):
+                node = _select(node, key.value)
+            else:
+                node = Node("index", (node, key), label=_item_label(node))
+        return node
+
+    def _primary(self) -> Node:
+        if self._rest[-1].kind in ("string", "int", "double"):
+            return Node("literal", value=literal(self._rest.pop()))
+        if token := self._take(*_CONSTANTS):
+            return Node("literal", value=_CONSTANTS[token.text])
+        if self._take("("):
+            node = self.expression()
+            self.expect(")")
+            return node
+        if self._take("["):
+            return Node("list", self._items("]"))
+        if self._take("{"):
+            return Node("dict", self._items("}"))
+        name = self._name()
+        if self._take("("):
+            return self._call(name)
+        if name.text in (scope := dict(self._scope)):
+            return scope[name.text]
+        if name.text in TYPES:
+            return Node("literal", value=TYPES[name.text])
+        return _select(_FACTS, name.text)
+
+    def _items(self, closer: str) -> tuple[Node, ...]:
+        items = []
+        while not self._take(closer):
+            items.append(self.expression())
+            if closer == "}":
+                self.expect(":")
+                items.append(self.expression())
+            if not self._take(","):
+                self.expect(closer)
+                break
+        return tuple(items)
+
+    def _call(self, name: Token, *receiver: Node) -> Node:
+        if name.text == "bind" and receiver and receiver[0].label == "cel":
+            return self._bind()
+        require(name.text, sorted(_CALLABLE), "function")
+        if name.text in LOOPS:
+            usage = f"Write it as in list.{name.text}(x, x > 0)."
+            if not receiver:
+                raise invalid(name, usage)
+            return self._loop(name.text, receiver[0], self._variable(usage))
+        args = (*receiver, *self._items(")"))
+        if name.text != "has":
+            return Node("call", args, name.text)
+        if receiver or len(args) != 1 or args[0].op != "field" or args[0].args[0] is _FACTS:
+            raise invalid(name, "Give it one field, as in has(action.args.note).")
+        return Node("has", args[0].args, args[0].value, args[0].label)
+
+    def _variable(self, usage: str) -> str:
+        name = self._name(usage).text
+        if not self._take(","):
+            raise self._unexpected(usage)
+        return name
+
+    def _within(self, name: str, meaning: Node) -> Node:
+        self._scope.append((name, meaning))
+        body = self.expression()
+        self._scope.pop()
+        return body
+
+    def _loop(self, op: str, over: Node, name: str) -> Node:
+        level = len(self._scope) + 1
+        item = Node("variable", value=level, label=_item_label(over))
+        body = self._within(name, item)
+        if op == "map" and self._take(","):
+            over, body = Node("filter", (over, body), level), self._within(name, item)
+        self.expect(")")
+        return Node(op, (over, body), level)
+
+    def _bind(self) -> Node:
+        name = self._variable("Write it as in cel.bind(x, action.args, x.amount > 0).")
+        value, level = self.expression(), len(self._scope) + 1
+        self.expect(",")
+        variable = Node("variable", value=level, label=value.label)
+        # A name for a path is that path, so it is read only if needed, and explained in full.
+        alias = value.op == "literal" or value.chain()[0].op == "variable"
+        body = self._within(name, value if alias else variable)
+        self.expect(")")
+        return body if alias else Node("bind", (value, body), level)
