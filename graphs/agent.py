@@ -7,14 +7,14 @@ evaluator  continue -> recall | lost -> reflector -> distiller -> commit | won -
 commit     -> review, if switched on | lost with attempts left -> reset | otherwise END
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 from langgraph.graph import START, StateGraph
 from langgraph.types import Checkpointer
 
 from mpr.errors import EpisodeError
-from mpr.graphs.unbounded import Graph, unbounded
+from mpr.graphs.compiled import Graph, compiled
 from mpr.nodes.actor import actor
 from mpr.nodes.commit import commit
 from mpr.nodes.context import Context
@@ -30,6 +30,16 @@ from mpr.nodes.state import AgentInput, AgentState, JobOutput, Update, settings_
 Node = Callable[[AgentState, Context], Update]
 
 
+class AgentGraph(Graph):
+    example = '{"task": ID}, or {} for the first task. For messages, use mpr.create_agent'
+
+    def check(self, given: Mapping[str, Any], unknown: list[str]) -> None:
+        if unknown and "task" not in given:
+            raise self.refusal("The input has no `task`")
+        if "task" in given and not (isinstance(given["task"], str) and given["task"]):
+            raise self.refusal("`task` is empty, or is not text")
+
+
 def agent_graph(
     context_for: Callable[[AgentState], Context],
     *,
@@ -38,6 +48,7 @@ def agent_graph(
     context_schema: type[Any] | None = None,
     configure: Callable[[], Update] = AgentState,
     checkpointer: Checkpointer = None,
+    shown: Sequence[str] | None = None,
 ) -> Graph:
     """`configure` gives state for `context_for` to read. It is called once, as a run begins, since
     a resumed or forked run has the state but no longer Studio's form."""
@@ -73,7 +84,7 @@ def agent_graph(
     builder.add_edge("distiller", "commit")
     builder.add_conditional_edges("commit", after_commit)
     builder.add_conditional_edges("review", after_review)
-    return unbounded(builder.compile(checkpointer, name="agent"))
+    return compiled(builder.compile(checkpointer, name="agent"), AgentGraph, shown)
 
 
 def after_guard(state: AgentState) -> Literal["actor", "step"]:

@@ -13,12 +13,16 @@ from typing import Any, Literal
 from langgraph.graph import START, StateGraph
 from langgraph.types import Checkpointer
 
-from mpr.graphs.unbounded import Graph, unbounded
-from mpr.nodes.training.context import TrainingContext, TrainingOutput, TrainingState
+from mpr.graphs.compiled import Graph, compiled
+from mpr.nodes.training.context import SHOWN, TrainingContext, TrainingOutput, TrainingState
 from mpr.nodes.training.rounds import begin, commit, line_up, play, review
 from mpr.nodes.training.study import study
 
 Next = Literal["line_up", "finish"]
+
+
+class TrainingGraph(Graph):
+    example = '{"tasks": 6, "rounds": 2, "trials": 18}, or any part of that'
 
 
 def training_graph(
@@ -70,4 +74,4 @@ def training_graph(
     builder.add_conditional_edges("commit", after_commit)
     builder.add_conditional_edges("study", after_study)
     builder.add_conditional_edges("review", next_round)
-    return unbounded(builder.compile(checkpointer, name="training"))
+    return compiled(builder.compile(checkpointer, name="training"), TrainingGraph, SHOWN)

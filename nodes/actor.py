@@ -1,18 +1,22 @@
 """The `actor` node: propose the next action."""
 
+from collections.abc import Collection
 from random import Random
 
+from mpr.environments.tools import FINISH
 from mpr.errors import ContextOverflow, InputError, ModelError
 from mpr.memory.rules.guard import Guard
 from mpr.models.asking import ask
 from mpr.models.chat import Chat
+from mpr.models.faults import NoToolCalling
 from mpr.models.lexical import CHOOSERS
-from mpr.models.replies import read_action
+from mpr.models.replies import Reading, read_action
 from mpr.nodes.context import Context
 from mpr.nodes.position import Position
 from mpr.nodes.state import AgentState, Update
-from mpr.nodes.transcript import actor_prompt, render, said
+from mpr.nodes.transcript import actor_prompt, answered, render, said
 from mpr.records import Call, Message, Try
+from mpr.syntax import tool_action
 
 
 def actor(state: AgentState, context: Context) -> Update:
@@ -62,6 +66,8 @@ def _ask_within_context(
     while True:
         try:
             return _ask(chat, state, context, seed), state["dropped"]
+        except NoToolCalling:
+            continue  # The model knows it now, so the next prompt describes the tools.
         except ContextOverflow as error:
             droppable = len(state["steps"]) - 1 - state["dropped"]
             if droppable <= 0:
@@ -81,18 +87,42 @@ def _ask(chat: Chat, state: AgentState, context: Context, seed: int) -> Try:
     tries = [each for step in state["steps"] for each in step["tries"]] + state["tries"]
     earlier = [call for each in tries for call in each["calls"]]
     calls: list[Call] = []
+    schemas = context.traits.tool_schemas if chat.calls_tools else {}
+    tools = [
+        {"type": "function", "function": {"name": name, **each}} for name, each in schemas.items()
+    ]
 
     def propose(prompt: list[Message]) -> Try:
         options = {"choices": choices or None, "temperature": settings.temperature, "seed": seed}
-        calls.append(ask(chat, "actor", prompt, earlier + calls, **options))
+        calls.append(ask(chat, "actor", prompt, earlier + calls, tools=tools, **options))
         offered = position.situation.offered if settings.guard else None
         reading = read_action(calls[-1]["reply"], position.situation.syntax, offered)
+        if tools:
+            reading = read_call(calls[-1], reading, schemas)
         return Try(action=reading.action, thought=reading.thought, calls=calls, rejection=None)
 
-    prompt = actor_prompt(state, context.traits, allowed, listing)
+    prompt = actor_prompt(state, context.traits, allowed, listing, bool(tools))
     draft = propose(prompt)
     if not settings.critique or draft["action"] is None:
         return draft
-    review = Message(role="user", content=render("critique"))
-    revised = propose([*prompt, said(draft["thought"], draft["action"]), review])
+    review = Message(role="user", content=render("critique", native=bool(tools)))
+    revised = propose(
+        answered([*prompt, said(draft["thought"], draft["action"], bool(tools)), review])
+    )
     return revised if revised["action"] else draft
+
+
+def read_call(call: Call, written: Reading, tools: Collection[str]) -> Reading:
+    """A reply from a model that was given tools. Of several calls, the first is this step's."""
+    text = call["reply"].rpartition("</think>")[2].strip()
+    if made := call.get("tool_calls"):
+        return Reading(tool_action(made[0]["name"], made[0]["args"]), text)
+    # Some models write their call out, and one with broken arguments arrives as the last line.
+    for line in (written.action or "", text.rpartition("\n")[2]):
+        name, _, rest = line.partition(" ")
+        if rest.startswith("{") and name in tools:
+            return Reading(line, written.thought)
+    # Neither is an answer, and to finish on one would end the task for a slip.
+    if "Action:" in text or "<tool_call>" in text:
+        return written
+    return Reading(tool_action(FINISH, {"answer": text}) if text else None, "")

@@ -81,7 +81,7 @@ class Context:
 
     def __post_init__(self) -> None:
         self.sessions = Sessions(self.environment, self.traits)
-        self._positions = Positions(self.snapshot, self.actor_name)
+        self._positions = Positions(self.snapshot, self.actor_name, self.traits)
 
     @property
     def actor_name(self) -> str:

@@ -9,6 +9,7 @@ from mpr.nodes.context import Context
 from mpr.nodes.state import AgentState, Job, Update
 from mpr.records import Seen, Step, Try
 from mpr.rule import shown
+from mpr.text import one_line
 
 
 def failed(error: EpisodeError) -> Update:
@@ -41,6 +42,7 @@ def reset(state: AgentState, context: Context) -> Update:
         dropped=0,
         outcome=None,
         won=False,
+        answer=None,
         stop="",
         fatal=False,
         retry=False,
@@ -67,7 +69,7 @@ def step(state: AgentState, context: Context) -> Update:
     if verdict is None or action is None:
         raise InputError("There is no action to execute. Set `proposal` before the guard.")
     edited = action != verdict["action"]
-    if edited and (rejection := guard.check_constraints(action)):
+    if edited and (rejection := position.check(action, constraints_only=True)):
         raise InputError(f"`{action}` breaks a constraint: {rejection['reason']} Choose another.")
     try:
         result = context.sessions.step(state["key"], state["task"], state["steps"], action)
@@ -79,7 +81,7 @@ def step(state: AgentState, context: Context) -> Update:
 
     rejections = [each["rejection"] for each in state["tries"] if each["rejection"]]
     rejected_by = [rejection["rule"] for rejection in rejections if rejection["rule"]]
-    overridden = guard.check(action) if position.settings.guard else None
+    overridden = position.check(action) if position.settings.guard else None
     yielded = [overridden["rule"]] if overridden and overridden["rule"] else []
     record = Step(
         recall=state["recall"],
@@ -90,7 +92,7 @@ def step(state: AgentState, context: Context) -> Update:
         allowed=guard.allowed if guard.fired else None,
         fired=list(dict.fromkeys(guard.fired + rejected_by)),
         yielded=list(dict.fromkeys(guard.yielded + yielded)),
-        shadow=guard.shadowed(action),
+        shadow=guard.shadowed(result.get("received", action)),
         result=result,
     )
     used = (*record["fired"], *record["yielded"], *record["shadow"])
@@ -112,10 +114,13 @@ def _known_task(task: str | None, context: Context) -> str:
         raise InputError(
             f"{context.traits.name} has no tasks. Its tasks() must return at least one."
         )
-    if not task or task in context.task_ids:
-        return task or context.task_ids[0]
+    if task is None or task in context.task_ids:
+        return context.task_ids[0] if task is None else task
     containing = [known for known in context.task_ids if task in known]
-    if len(containing) == 1:
+    # A guess at what was meant is harmless only where playing is.
+    if len(containing) == 1 and context.traits.replay_safe:
         return containing[0]
     close = containing or get_close_matches(task, context.task_ids) or context.task_ids
-    raise InputError(f"No single task is named `{task}`. Try one of: {', '.join(close[:3])}.")
+    raise InputError(
+        f"No single task is named `{one_line(task, 200)}`. Try one of: {', '.join(close[:3])}."
+    )

@@ -2,6 +2,7 @@
 
 import time
 
+from mpr.environments.tools import FINISH, answer_in
 from mpr.memory.learning.signals import cycle_length, signals_of
 from mpr.nodes.context import Context
 from mpr.nodes.state import AgentState, Job, Update, settings_of
@@ -19,7 +20,13 @@ def evaluator(state: AgentState, context: Context) -> Update:
     context.release(state)
     if context.record and not state.get("job") and not learns(state, context, outcome):
         context.record(episode, context.snapshot(), None)
-    return {"outcome": outcome, "stop": stop, "won": outcome == "won", "episode": episode}
+    return {
+        "outcome": outcome,
+        "stop": stop,
+        "won": outcome == "won",
+        "answer": _answer(state),
+        "episode": episode,
+    }
 
 
 def learns(state: AgentState, context: Context, outcome: Outcome | None) -> bool:
@@ -39,6 +46,16 @@ def _judge(state: AgentState, settings: Settings) -> tuple[Outcome | None, str]:
     if settings.stop_when_stuck and cycle_length(steps):
         return "lost", "stuck"
     return None, ""
+
+
+def _answer(state: AgentState) -> str | None:
+    """Where the actor writes its own actions, the one that ends the episode is its answer."""
+    last = state["steps"][-1] if state["steps"] else None
+    if not last or last["choices"] is not None or last["result"].keys().isdisjoint(("won", "done")):
+        return None
+    return (
+        answer_in(last["action"]) if FINISH in state["start"].get("tools", ()) else last["action"]
+    )
 
 
 def _record(state: AgentState, context: Context, outcome: Outcome, stop: str) -> Episode:

@@ -20,7 +20,7 @@ def guard(state: AgentState, context: Context) -> Update:
             layer="reply", rule=None, reason=UNREADABLE, facts={}
         )
     else:
-        rejection = position.guard.check(action) if position.settings.guard else None
+        rejection = position.check(action) if position.settings.guard else None
     if rejection is None:
         verdict = GuardResult(action=action, allowed=True, by="user", rejection=None)
         if own and own["action"] == proposal:
@@ -46,7 +46,7 @@ def _fall_back(
     """Learned rules yield here. A user's constraint does not, so the episode may have to end."""
     overruled = [t["action"] for t in tries if t["rejection"] and t["rejection"]["layer"] == "rule"]
     for action in (context.traits.fallback, *reversed(overruled)):
-        if action is not None and position.guard.check_constraints(action) is None:
+        if action is not None and position.check(action, constraints_only=True) is None:
             verdict = GuardResult(action=action, allowed=True, by="fallback", rejection=rejection)
             return {"proposal": action, "verdict": verdict}
     verdict = GuardResult(action=None, allowed=False, by="fallback", rejection=rejection)

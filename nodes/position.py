@@ -5,11 +5,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from mpr.environment import Traits
+from mpr.live.arguments import Uncheckable
 from mpr.memory.rules.facts import Situation
 from mpr.memory.rules.guard import Guard
 from mpr.memory.rules.power import Policy, policy_for
 from mpr.memory.store.snapshot import Snapshot
 from mpr.nodes.state import AgentState, settings_of
+from mpr.records import Rejection
 from mpr.rule import StoredRule
 from mpr.settings import Settings
 
@@ -23,11 +26,22 @@ class Position:
     """The memory as it was when the episode began."""
     policy: Policy
     situation: Situation
+    as_received: Callable[[str], str] | None
     history: tuple[str, ...] = ()
 
     @cached_property
     def guard(self) -> Guard:
         return Guard(self.policy, self.situation)
+
+    def check(self, action: str, constraints_only: bool = False) -> Rejection | None:
+        """Why the action may not run, as the environment will read it."""
+        try:
+            action = self.as_received(action) if self.as_received else action
+        except Uncheckable as error:
+            return Rejection(layer="constraint", rule=None, reason=str(error), facts={})
+        return (
+            self.guard.check_constraints(action) if constraints_only else self.guard.check(action)
+        )
 
     @cached_property
     def rules(self) -> dict[str, StoredRule]:
@@ -36,7 +50,8 @@ class Position:
 
 
 class Positions:
-    def __init__(self, snapshot: Callable[[], Snapshot], actor: str) -> None:
+    def __init__(self, snapshot: Callable[[], Snapshot], actor: str, traits: Traits) -> None:
+        self._as_received = traits.as_received
         self._snapshot = snapshot
         self._actor = actor
         self._latest: dict[str, Position] = {}
@@ -52,7 +67,9 @@ class Positions:
             policy = policy_for(
                 snapshot.executable, settings, self._actor, retry=state["attempt"] > 1
             )
-            position = Position(settings, snapshot, policy, Situation.at_start(state["start"]))
+            position = Position(
+                settings, snapshot, policy, Situation.at_start(state["start"]), self._as_received
+            )
         situation = position.situation
         for step in state["steps"][len(position.history) :]:
             situation = situation.after(step["action"], step["result"])

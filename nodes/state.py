@@ -1,13 +1,16 @@
 """The agent graph's state. It is plain JSON, so any checkpoint can be resumed or forked."""
 
-from typing import Annotated, Literal
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal, cast
 
 from pydantic import Field
 from typing_extensions import TypedDict
 
 from mpr.memory.learning.reflection import Background
-from mpr.records import Decision, Episode, Outcome, Recall, Rejection, Seen, Shown, Step, Try
+from mpr.records import Decision, Episode, Json, Outcome, Recall, Rejection, Seen, Shown, Step, Try
 from mpr.settings import SavedSettings, Settings
+
+_TASK = "A task's id. Leave it out to play the first task."
 
 
 class Job(TypedDict, total=False):
@@ -28,7 +31,14 @@ class Job(TypedDict, total=False):
 
 
 class AgentInput(TypedDict, total=False):
-    task: Annotated[str, Field(description="A task's id. Leave it out to play the first task.")]
+    task: Annotated[str, Field(description=_TASK)]
+
+
+def input_with(tasks: Sequence[str], most: int) -> type[Any]:
+    """An `AgentInput` that offers these ids: to pick from, or as examples if they are too many."""
+    offer: Json = {"enum": list(tasks)} if 0 < len(tasks) <= most else {"examples": list(tasks[:5])}
+    task = Annotated[str, Field(description=_TASK, json_schema_extra=offer)]
+    return cast(type[Any], cast(Any, TypedDict)("AgentInput", {"task": task}, total=False))
 
 
 class JobInput(AgentInput, total=False):
@@ -39,6 +49,7 @@ class AgentOutput(TypedDict, total=False):
     """The last attempt in brief: small enough to be a tool's result."""
 
     task: str
+    answer: str | None
     won: bool
     outcome: Outcome | None
     stop: str
@@ -87,6 +98,9 @@ class AgentState(JobOutput, total=False):
     fatal: bool
     retry: bool
 
+
+SHOWN = (*AgentOutput.__annotations__, "recalled", "proposal", "verdict", "steps", "folder")
+"""What Studio, `get_state` and streams show. Checkpoints hold the other keys too."""
 
 Update = AgentState
 """What a node returns: the keys that it changes."""

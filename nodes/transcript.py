@@ -3,6 +3,7 @@
 It only ever grows at its end, so a server can reuse its work on all that came before.
 """
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -10,10 +11,13 @@ from mpr.environment import Traits
 from mpr.memory.recall.retrieval import rule_lines
 from mpr.models.asking import Prompts
 from mpr.nodes.state import AgentState
-from mpr.records import Message, Recall, Seen, Shown, Try
+from mpr.records import Message, NativeCall, Recall, Seen, Shown, Try
+from mpr.syntax import syntax_of
 from mpr.text import quoted, untagged
 
 MAX_LISTED = 80
+_NAME = re.compile(r"[\w-]{1,64}", re.ASCII)
+"""A server refuses a history in which a call has any other name."""
 
 render = Prompts(__file__)
 
@@ -28,14 +32,20 @@ class _Turn:
 
 
 def actor_prompt(
-    state: AgentState, traits: Traits, allowed: Sequence[str] | None, list_actions: bool
+    state: AgentState,
+    traits: Traits,
+    allowed: Sequence[str] | None,
+    list_actions: bool,
+    native: bool = False,
 ) -> list[Message]:
-    """`allowed` is what the guard leaves now."""
+    """`allowed` is what the guard leaves now. `native`: the model is given the tools to call."""
     start = state["start"]
     forms = tuple(forms[0] for forms in start.get("syntax", {}).values())
     system = render(
         "actor", instructions=traits.instructions, examples=traits.examples, forms=forms
     )
+    if native:
+        system = render("actor_with_tools", instructions=traits.system_prompt)
     messages = [Message(role="system", content=system)]
     turns, dropped = list(_turns(state, allowed)), state["dropped"]
     listed: Sequence[str] = ()
@@ -54,15 +64,34 @@ def actor_prompt(
             parts.append(_changes(listed, turn.allowed))
             listed = turn.allowed
         messages.append(Message(role="user", content="\n".join(parts)))
-        messages += _exchange(turn)
-    return messages
+        messages += _exchange(turn, native)
+    return answered(messages) if native else messages
 
 
-def said(thought: str, action: str | None) -> Message:
+def said(thought: str, action: str | None, native: bool = False) -> Message:
     """A reply in its normal form, whatever the model wrapped around it."""
+    if (
+        native
+        and action
+        and (call := syntax_of({}).parse(action)).known
+        and _NAME.fullmatch(call.name)
+    ):
+        made = NativeCall(id="", name=call.name, args=dict(call.args))
+        return Message(role="assistant", content=thought, tool_calls=[made])
     lines = [f"Thought: {thought}"] if thought else []
     lines += [f"Action: {action}"] if action else []
     return Message(role="assistant", content="\n".join(lines) or "(no reply)")
+
+
+def answered(messages: list[Message]) -> list[Message]:
+    """Number the tool calls, and make what follows each one its result."""
+    paired = list(messages)
+    for index, message in enumerate(messages[:-1]):
+        if calls := message.get("tool_calls"):
+            id_ = f"call{index:05}"  # Some servers take only nine letters and digits.
+            paired[index] = message | {"tool_calls": [calls[0] | {"id": id_}]}
+            paired[index + 1] = messages[index + 1] | {"role": "tool", "tool_call_id": id_}
+    return paired
 
 
 def _turns(state: AgentState, allowed: Sequence[str] | None) -> Iterator[_Turn]:
@@ -89,20 +118,20 @@ def _rules(recalls: Sequence[Recall | None], rules: Mapping[str, Shown]) -> list
     return ["<rules>", *lines, "</rules>"] if lines else []
 
 
-def _exchange(turn: _Turn) -> Iterator[Message]:
+def _exchange(turn: _Turn, native: bool) -> Iterator[Message]:
     thought = ""
     for each in turn.tries:
         rejection = each["rejection"]
         if rejection is None:
             thought = each["thought"] if each["action"] == turn.executed else ""
             continue
-        yield said(each["thought"], each["action"])
+        yield said(each["thought"], each["action"], native)
         text = f"Not executed. {quoted(rejection['reason'])}"
         if rejection["layer"] != "reply" and turn.allowed:
             text += f"\nAllowed actions: {_listing(turn.allowed)}"
         yield Message(role="user", content=text)
     if turn.executed is not None:
-        yield said(thought, turn.executed)
+        yield said(thought, turn.executed, native)
 
 
 def _changes(before: Sequence[str], now: Sequence[str]) -> str:

@@ -24,7 +24,17 @@ from mpr.errors import InputError
 from mpr.runs.folder import Run
 from mpr.runs.summary import summarize
 
-OUTPUT = {"task", "won", "outcome", "stop", "attempt", "actions", "observation", "decisions"}
+OUTPUT = {
+    "task",
+    "answer",
+    "won",
+    "outcome",
+    "stop",
+    "attempt",
+    "actions",
+    "observation",
+    "decisions",
+}
 
 
 class Stairs:
@@ -153,6 +163,29 @@ def test_episodes_from_threads_and_from_a_second_agent_share_one_folder(tmp_path
 def test_a_wrong_call_names_its_fix(call, message):
     with pytest.raises(InputError, match=message):
         call()
+
+
+@pytest.mark.parametrize("way", ["invoke", "astream", "with_config"])
+@pytest.mark.parametrize(
+    "given",
+    [{"messages": ["Hi."]}, {"task": "north", "seed": 1}, {"task": ""}, {"task": 7}, "north", []],
+)
+def test_input_that_is_not_understood_plays_nothing(agent, way, given):
+    with pytest.raises(InputError, match="This graph takes"):
+        WAYS[way](agent, given)
+
+
+def test_a_host_whose_state_names_no_task_is_refused(agent):
+    host = StateGraph(Host).add_node("agent", agent).add_edge(START, "agent").compile()
+    with pytest.raises(InputError, match="no `task`"):
+        host.invoke({"job": "Where is order 99?"})
+
+
+def test_task_ids_are_offered_and_bookkeeping_is_not_shown(agent):
+    assert agent.get_input_jsonschema()["properties"]["task"]["enum"] == ["north", "south"]
+    shown = last(agent.stream({}, stream_mode="values"))
+    assert shown.keys() == OUTPUT | {"recalled", "proposal", "verdict", "steps"}
+    assert shown["answer"] is None
 
 
 def test_every_public_name_imports_without_side_effects_or_alfworld(tmp_path):

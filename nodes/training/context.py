@@ -73,6 +73,10 @@ class TrainingState(TrainingOutput, total=False):
     lessons: dict[str, list[str]]
 
 
+SHOWN = (*TrainingOutput.__annotations__, "queue", "played")
+"""What Studio shows. Checkpoints hold the other keys too."""
+
+
 @dataclass(eq=False)
 class TrainingContext:
     agent: Context

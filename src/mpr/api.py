@@ -9,11 +9,11 @@ from mpr.environment import Environment, tasks_of
 from mpr.environments.checker import require_environment
 from mpr.errors import InputError
 from mpr.graphs.agent import agent_graph
-from mpr.graphs.unbounded import Graph
+from mpr.graphs.compiled import Graph
 from mpr.memory.store.memory import RuleMemory
 from mpr.models.budget import Budget
 from mpr.nodes.context import Context
-from mpr.nodes.state import AgentOutput
+from mpr.nodes.state import SHOWN, AgentOutput, input_with
 from mpr.runs.recording import Recording, agent_header
 from mpr.runs.runner import Runner, training_schedule
 from mpr.runs.selection import select_tasks
@@ -23,6 +23,8 @@ from mpr.spec import AgentSpec, MemorySpec, Model
 
 Memory = RuleMemory | str | Path
 INTERNAL_SETTINGS = ("only", "profile")
+TASKS_OFFERED = 50
+"""As a tool, the graph sends them with each prompt of its host."""
 
 
 def build_agent(
@@ -43,7 +45,13 @@ def build_agent(
     context = Context.open(spec)
     if out is not None:
         context.record = Recording(Path(out), agent_header(context))
-    return agent_graph(lambda _: context, output_schema=AgentOutput, checkpointer=checkpointer)
+    return agent_graph(
+        lambda _: context,
+        input_schema=input_with([task.id for task in tasks_of(environment)], TASKS_OFFERED),
+        output_schema=AgentOutput,
+        checkpointer=checkpointer,
+        shown=SHOWN,
+    )
 
 
 def train(

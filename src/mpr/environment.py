@@ -1,9 +1,11 @@
 """What the agent needs from an environment. Nothing has to inherit from these."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol, runtime_checkable
 
 from pydantic import BaseModel, ConfigDict, Field
+
+from mpr.conversations.model import Tool
 
 
 class Task(BaseModel):
@@ -34,6 +36,7 @@ class Observation(BaseModel):
     tools: dict[str, list[str]] = Field(
         {}, description="On reset: each `name {JSON}` action, with the names of its arguments."
     )
+    received: str = Field("", description="The call as its tool read it, if not as it was sent.")
 
 
 class Session(Protocol):
@@ -68,6 +71,11 @@ class Traits(BaseModel):
     instructions: str = Field("", description="Tells the actor how to act here.")
     examples: str = Field("", description="Short example turns for the actor's prompt.")
     state_facts: dict[str, str] = Field({}, description="Each key of `state`, explained.")
+    tool_schemas: dict[str, Tool] = Field({}, description="For a model that calls tools itself.")
+    system_prompt: str = Field("", description="For such a model, in place of `instructions`.")
+    as_received: Callable[[str], str] | None = Field(
+        None, description="An action as it will be read. The guard checks that form."
+    )
 
 
 def traits_of(environment: Environment) -> Traits:

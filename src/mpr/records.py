@@ -49,6 +49,7 @@ class Call(TypedDict):
     sent: list[Message]
     """...and ends with these."""
     reply: str
+    tool_calls: NotRequired[list[NativeCall]]
     usage: Usage
     seconds: float
     cached: bool
@@ -68,6 +69,7 @@ class Seen(TypedDict):
     task: NotRequired[str]
     syntax: NotRequired[dict[str, list[str]]]
     tools: NotRequired[dict[str, list[str]]]
+    received: NotRequired[str]
     earlier: NotRequired[list[str]]
     """At the start of a conversation's turn: the effective actions of its earlier turns."""
 

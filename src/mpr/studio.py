@@ -6,6 +6,7 @@ into the state as a run begins, and every live object is found again from the st
 
 import asyncio
 import threading
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache, lru_cache
 from pathlib import Path
@@ -15,12 +16,15 @@ from langgraph.runtime import get_runtime
 
 from mpr.config import Config, load_config
 from mpr.environment import tasks_of
+from mpr.environments.alfworld.pool import require_engine
+from mpr.environments.loading import EnvironmentSpec
+from mpr.errors import InputError
 from mpr.graphs.agent import agent_graph
+from mpr.graphs.compiled import Graph
 from mpr.graphs.training import training_graph
-from mpr.graphs.unbounded import Graph
 from mpr.models.budget import Budget
 from mpr.nodes.context import Context
-from mpr.nodes.state import AgentOutput, AgentState, Update, settings_of
+from mpr.nodes.state import SHOWN, AgentOutput, AgentState, Update, input_with, settings_of
 from mpr.nodes.training.context import TrainingContext, TrainingState
 from mpr.rule import digest
 from mpr.runs.flags import environment_from
@@ -42,6 +46,7 @@ from mpr.studio_forms import (
 
 DEFAULT_MEMORY = ".mpr/memory"
 RUNS = Path("runs")
+TASKS_OFFERED = 1000
 
 
 async def agent() -> Graph:
@@ -69,7 +74,9 @@ class Studio:
         self._trainings: dict[str, TrainingContext] = {}
         self.agent = agent_graph(
             self._context_for,
+            input_schema=input_with(self._task_ids(), TASKS_OFFERED),
             output_schema=AgentOutput,
+            shown=SHOWN,
             context_schema=with_profiles(AgentForm, list(config.profiles)),
             configure=self._begin_agent,
         )
@@ -80,6 +87,15 @@ class Studio:
             configure=self._begin_training,
             finish=self._finish_training,
         )
+
+    def _task_ids(self) -> list[str]:
+        ids: list[str] = []
+        profiles = map(self._profile, [DEFAULT_PROFILE, *self._config.profiles])
+        for spec in dict.fromkeys(map(_environment, profiles)):
+            # A broken profile must not stop the others. It says what is wrong when it is run.
+            with suppress(Exception):
+                ids += [task.id for task in tasks_of(spec.load())]
+        return list(dict.fromkeys(ids))
 
     def _begin_agent(self) -> Update:
         settings = self._from_form()
@@ -152,15 +168,23 @@ class Studio:
 
     def _open(self, profile: str | None) -> Context:
         config = self._profile(profile)
-        environment = environment_from(config, training=True)
-        if not (config.env or config.data or config.split):
-            environment = environment.model_copy(update={"env": "practice"})
         models = models_from(config)
         models["actor"] = models["actor"] or "lexical"
         place = config.memory or DEFAULT_MEMORY
         memory = MemorySpec(place, config.namespace or "default", config.embedder)
-        spec = AgentSpec(environment, models, memory, reply_cache=config.reply_cache)
+        spec = AgentSpec(_environment(config), models, memory, reply_cache=config.reply_cache)
         return Context.open(spec, Budget(config.max_tokens, config.max_cost))
+
+
+def _environment(config: Config) -> EnvironmentSpec:
+    spec = environment_from(config, training=True)
+    if config.env or config.data or config.split:
+        return spec
+    try:
+        require_engine()
+    except InputError:
+        return spec.model_copy(update={"env": "mpr.environments.mailroom:Mailroom"})
+    return spec.model_copy(update={"env": "practice"})
 
 
 def _agent_folder(context: Context) -> Path:

@@ -1,5 +1,6 @@
 """The checker, tools as an environment, and `--env package.module:factory`. Models are scripted."""
 
+import asyncio
 import itertools
 import json
 import sys
@@ -7,12 +8,13 @@ import sys
 import pytest
 from fake_embeddings import WordEmbeddings
 from langchain_core.tools import ToolException, tool
-from scripted import ScriptedModel, in_turn
+from scripted import Fault, ScriptedModel, ScriptedServer, in_turn
 from vault import Vault, Visit
 
 import mpr
 from mpr.environments.loading import EnvironmentSpec
 from mpr.errors import EnvironmentFault, InputError
+from mpr.models.spec import ModelConfig
 
 
 def vault_with(**changes):
@@ -134,6 +136,88 @@ def test_a_tool_that_breaks_is_an_error_and_not_a_loss():
     model = ScriptedModel(reply=in_turn('Action: pay {"amount": 0}'))
     result = mpr.build_agent(Till().environment, model).invoke({})
     assert result["outcome"] == "error" and "ZeroDivisionError" in result["stop"]
+
+
+def played(environment, *replies, memory=None):
+    with ScriptedServer(in_turn(*replies)) as server:
+        model = ModelConfig(model="scripted", base_url=server.url)
+        return mpr.build_agent(environment, model, memory, learn="off").invoke({}), server.requests
+
+
+def paying(amount):
+    return Fault(calls=(("pay", {"amount": amount}),))
+
+
+def test_tools_are_called_natively_and_a_plain_reply_is_the_answer():
+    broken = Fault(calls=(("pay", '{"amount": '),))
+    result, requests = played(Till().environment, broken, paying(5), "pay is done.")
+    assert (result["won"], result["answer"]) == (True, "pay is done.")
+    assert [each["function"]["name"] for each in requests[0]["tools"]] == [
+        "pay",
+        "balance",
+        "finish",
+    ]
+    assert "amount" not in requests[0]["messages"][0]["content"]
+    *_, call, answer = requests[-1]["messages"]
+    assert (
+        answer["tool_call_id"] == call["tool_calls"][0]["id"] and "so far: 5" in answer["content"]
+    )
+
+
+def test_a_server_that_takes_no_tools_is_told_of_them_in_text():
+    refusal = Fault(400, "This model does not support tools.")
+    result, requests = played(Till().environment, refusal, 'Action: pay {"amount": 5}', "finish")
+    assert result["won"] and "tools" not in requests[-1]
+    assert "Pay out an amount." in requests[-1]["messages"][0]["content"]
+
+
+def test_the_guard_checks_arguments_as_the_tool_receives_them():
+    till, memory = Till(), mpr.RuleMemory(embeddings=WordEmbeddings())
+    when = "action.args.amount > 10"
+    memory.add(mpr.Rule(text="Pay at most 10.", effect="forbid", action="pay", when=when))
+    result, requests = played(till.environment, paying("50"), paying("5"), "Done.", memory=memory)
+    assert result["won"] and till.paid == [5]
+    assert requests[1]["messages"][-1]["content"] == "Not executed. Pay at most 10."
+
+
+def test_a_result_that_begins_with_error_is_a_failed_call():
+    look = tool("look", description="Look.")(lambda: "Error: no such order")
+    for options, failed in (({}, True), ({"failed": lambda name, result: False}, False)):
+        environment = mpr.ToolEnvironment([look], ["Go."], lambda *_: True, **options)
+        assert environment.open("Go.").step("look").no_effect is failed
+
+
+def test_async_tools_checks_and_resets_share_one_loop():
+    loops = []
+
+    async def note(task: str = "", answer: str = "") -> bool:
+        """Note the loop."""
+        loops.append(asyncio.get_running_loop())
+        return True
+
+    session = mpr.ToolEnvironment([note], ["Go."], note, reset=note).open("Go.")
+    session.step("note")
+    assert session.step("finish").won and len(loops) == 3 and len(set(loops)) == 1
+
+
+def test_the_reflector_is_told_why_the_check_failed():
+    prompts = []
+    model = ScriptedModel(reply=lambda messages: prompts.append(messages[-1].content) or "Done.")
+    environment = mpr.ToolEnvironment([], ["Go."], lambda *_: (False, "test 2 failed"))
+    result = mpr.build_agent(environment, model, learn="lessons").invoke({})
+    assert not result["won"] and "test 2 failed" in prompts[1]
+
+
+@pytest.mark.parametrize("value", ["FAIL", None, 0.2])
+def test_a_check_that_gives_no_verdict_is_an_error(value):
+    with pytest.raises(InputError, match="The check returned"):
+        mpr.ToolEnvironment([], ["Go."], lambda *_: value).open("Go.").step("finish")
+
+
+def test_with_real_tools_a_part_of_an_id_is_not_guessed_at():
+    environment = mpr.ToolEnvironment([], {"ticket-17": "Refund."}, lambda *_: True)
+    with pytest.raises(InputError, match="Try one of: ticket-17"):
+        mpr.build_agent(environment, "lexical").invoke({"task": "ticket-1"})
 
 
 def overpaying_model(distiller_prompts):

@@ -105,6 +105,11 @@ def server(tmp_path_factory):
             server.stop()
 
 
+def recorded(server, state):
+    episodes = Run(server.folder / state["folder"]).episodes()
+    return [each for each in episodes if each["steps"] == state["steps"]][-1]
+
+
 def test_the_forms_are_small_described_and_hold_no_address(server):
     for assistant in server.client.assistants.search():
         schemas = server.client.assistants.get_schemas(assistant["assistant_id"])
@@ -115,6 +120,9 @@ def test_the_forms_are_small_described_and_hold_no_address(server):
         profiles = schemas["context_schema"]["properties"]["profile"]["enum"]
         assert profiles == ["default", "vault", "scripted"]
         assert "127.0.0.1" not in json.dumps(schemas)
+        if assistant["graph_id"] == "agent":
+            tasks = schemas["input_schema"]["properties"]["task"]["enum"]
+            assert tasks[0].startswith("practice") and "opal-0" in tasks
 
 
 def test_an_empty_input_streams_a_practice_task_and_records_it(server):
@@ -126,7 +134,8 @@ def test_an_empty_input_streams_a_practice_task_and_records_it(server):
     assert nodes == ["reset", *["recall", "actor", "guard", "step", "evaluator"] * 2, "commit"]
     state = server.client.threads.get_state(thread)["values"]
     assert state["task"].startswith("practice") and state["verdict"]["allowed"]
-    assert state["episode"] in list(Run(server.folder / state["folder"]).episodes())
+    assert recorded(server, state)["task"] == state["task"]
+    assert state.keys().isdisjoint({"key", "episode", "settings", "tries"})
 
 
 def test_a_person_approves_a_rule_and_the_next_run_enforces_it(server):
@@ -144,18 +153,43 @@ def test_a_person_approves_a_rule_and_the_next_run_enforces_it(server):
 
 def test_the_command_line_trains_into_the_memory_while_the_server_is_open(server):
     thread, form = server.thread(), {"profile": "vault", "attempts": 1, "max_steps": 2}
-    before = server.run(thread, input={}, context=form)["values"]["memory_version"]
+    before = recorded(server, server.run(thread, input={}, context=form)["values"])["memory"]
     flags = "--env vault:Vault --model lexical --memory .mpr/memory --namespace vault --rounds 4"
     command = [BIN / "mpr", "train", *flags.split(), "--trials", "30", "--max-steps", "10"]
     subprocess.run(command, cwd=server.folder, check=True, capture_output=True)
     trained = server.memory("vault").snapshot()
-    after = server.run(thread, input={}, context=form)["values"]["memory_version"]
+    after = recorded(server, server.run(thread, input={}, context=form)["values"])["memory"]
     assert trained.rules and before != after == trained.version
 
 
 def test_bad_input_is_explained(server):
     with pytest.raises(Exception, match="Input `rounds`"):
         server.run(server.thread(), "training", input={"rounds": 0})
+    with pytest.raises(Exception, match="Unknown input `messages`"):
+        server.run(server.thread(), input={"messages": "Where is order 99?"})
+
+
+def test_with_no_extra_installed_the_default_graph_still_plays(tmp_path):
+    code = """
+import sys
+sys.modules.update(dict.fromkeys(sys.argv[1:]))
+import asyncio, mpr.studio
+result = asyncio.run(mpr.studio.agent()).invoke({})
+print(result["task"], result["outcome"] != "error")
+"""
+    extras = [
+        "alfworld",
+        "textworld",
+        "xllamacpp",
+        "gguf",
+        "safetensors",
+        "textual",
+        "scipy",
+        "matplotlib",
+        "ray",
+    ]
+    command = [sys.executable, "-c", code, *extras]
+    assert subprocess.check_output(command, cwd=tmp_path, text=True) == "Bergen True\n"
 
 
 def test_stop_edit_resume_and_fork_also_after_a_restart(server):

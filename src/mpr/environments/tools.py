@@ -1,20 +1,24 @@
 """LangChain tools and a check, as an `Environment`."""
 
-import asyncio
+import inspect
 import json
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
-from langchain_core.tools import BaseTool, StructuredTool, Tool, ToolException
+from langchain_core.tools import BaseTool, ToolException
 from langchain_core.tools import tool as make_tool
-from langchain_core.utils.function_calling import convert_to_openai_function
 from pydantic import ValidationError
 
+from mpr.background import run_coroutine
+from mpr.conversations.model import FailureTest, Tool, begins_with_error
 from mpr.environment import Observation
 from mpr.errors import EnvironmentFault, InputError
-from mpr.syntax import syntax_of
-from mpr.text import one_line
+from mpr.live.arguments import Uncheckable, describe, received
+from mpr.syntax import syntax_of, tool_action
+from mpr.text import one_line, with_article
+from mpr.verdicts import read_verdict
 
 FINISH = "finish"
 MAX_RESULT_CHARS = 8000
@@ -22,10 +26,24 @@ HOW = (
     'An action is a tool\'s name and then its arguments as one JSON object: name {"key": "value"}\n'
     f'When the task is done, end it with: {FINISH} {{"answer": "your answer, if one is wanted"}}'
 )
+FINISHING = Tool(
+    description="End the task.",
+    parameters={
+        "type": "object",
+        "properties": {
+            "answer": {"type": "string", "description": "Your answer, if one is wanted."}
+        },
+    },
+)
+
+Checked = bool | tuple[bool, str]
 
 
 class ToolEnvironment:
     """The agent calls tools, then `finish`; `check(task, answer)` says whether it succeeded.
+
+    The check may be async, and returns True, False or `(False, why)`. `failed(tool, result)` says
+    which results are failures.
 
     `tasks` maps each id to its goal, or lists goals that are their own ids. `reset(task)` puts
     whatever the tools work on back to the start of that task. Giving it declares that calls are
@@ -36,14 +54,19 @@ class ToolEnvironment:
         self,
         tools: Sequence[BaseTool | Callable[..., Any]],
         tasks: Mapping[str, str] | Sequence[str],
-        check: Callable[[str, str], bool],
+        check: Callable[[str, str], Checked | Awaitable[Checked]],
         *,
         reset: Callable[[str], object] | None = None,
         instructions: str = "",
         name: str = "tools",
+        failed: FailureTest = begins_with_error,
     ) -> None:
         if isinstance(tasks, str) or not tasks:
             raise InputError("`tasks` must be a list of goals, or a dict from ids to goals.")
+        for what, given in (("check", check), ("reset", reset or check), ("failed", failed)):
+            if not callable(given):
+                found = with_article(type(given).__name__)
+                raise InputError(f"`{what}` must be a function, not {found}.")
         made = [each if isinstance(each, BaseTool) else make_tool(each) for each in tools]
         self._tools = {each.name: each for each in made}
         if len(self._tools) < len(made) or FINISH in self._tools:
@@ -51,12 +74,15 @@ class ToolEnvironment:
         if spaced := [each for each in self._tools if len(each.split()) != 1]:
             raise InputError(f"A tool's name must be one word. Rename {spaced[0]!r}.")
         self._goals = dict(tasks) if isinstance(tasks, Mapping) else {goal: goal for goal in tasks}
-        self._check, self._reset = check, reset
-        self._arguments = {each.name: list(_parameters(each)) for each in made}
-        self._arguments[FINISH] = ["answer"]
+        self._check, self._reset, self._failed = check, reset, failed
+        described = {each.name: describe(each) for each in made}
+        self.tool_schemas = described | {FINISH: FINISHING}
+        self._arguments = {key: list(_parameters(each)) for key, each in self.tool_schemas.items()}
         self.name = name
         self.replay_safe = reset is not None
-        self.instructions = "\n".join([instructions, HOW, "Tools:", *map(_usage, made)]).strip()
+        self.system_prompt = instructions
+        usages = map(_usage, described, described.values())
+        self.instructions = "\n".join([instructions, HOW, "Tools:", *usages]).strip()
         # The tools share one world. It holds the work of one session, whichever acted last.
         self._lock = threading.Lock()
         self._holder: _Session | None = None
@@ -69,11 +95,19 @@ class ToolEnvironment:
             raise InputError(f"There is no task {one_line(task, 80)!r}. See tasks().")
         return _Session(self, task)
 
+    def as_received(self, text: str) -> str:
+        """The call with its types converted and its defaults filled in."""
+        action = syntax_of({}).parse(text)
+        if action.name not in self._tools or (not action.known and action.args["text"]):
+            return text
+        sent = dict(action.args) if action.known else {}
+        return tool_action(action.name, received(self._tools[action.name], sent))
+
     def _step(self, session: "_Session", action: str) -> Observation:
         with self._lock:
             holder, self._holder = self._holder, None
             if self._reset is not None and (holder is not session or not session.past):
-                self._reset(session.task)
+                _awaited(self._reset(session.task))
                 self._catch_up(session)
             result = self._run(session.task, action)
             session.past.append((action, result.text))
@@ -99,11 +133,26 @@ class ToolEnvironment:
             known = ", ".join(self._arguments[action.name]) or "none"
             return _refused(f"Unknown argument `{min(unknown)}`. Its arguments: {known}.")
         if action.name == FINISH:
-            won = bool(self._check(task, _as_text(args.get("answer", ""))))
-            return Observation(
-                text=f"The check {'passed' if won else 'failed'}.", won=won, done=True
-            )
-        return _call(self._tools[action.name], args)
+            return self._finish(task, _as_text(args.get("answer", "")))
+        seen = _call(self._tools[action.name], args)
+        seen.no_effect = seen.no_effect or self._failed(action.name, seen.text)
+        with suppress(Uncheckable):  # Reached only with the guard off.
+            seen.received = form if (form := self.as_received(text)) != text else ""
+        return seen
+
+    def _finish(self, task: str, answer: str) -> Observation:
+        verdict = read_verdict(_awaited(self._check(task, answer)), "The check")
+        if verdict is None:
+            raise InputError('The check returned None. Return True, False or (False, "why").')
+        why = f": {verdict.comment}" if verdict.comment else "."
+        text = _cut(f"The check {'passed' if verdict.passed else 'failed'}{why}")
+        return Observation(text=text, won=verdict.passed, done=True)
+
+
+def answer_in(action: str) -> str | None:
+    """What a `finish` call gave as its answer."""
+    call = syntax_of({}).parse(action)
+    return _as_text(call.args.get("answer", "")) if call.name == FINISH else None
 
 
 class _Session:
@@ -120,12 +169,15 @@ class _Session:
         return self.environment._step(self, action)
 
 
+def is_only_async(tool: BaseTool) -> bool:
+    return getattr(tool, "func", True) is None
+
+
 def _call(tool: BaseTool, args: dict[str, Any]) -> Observation:
     """A wrong call is the agent's mistake, and it is told. Any other error ends the episode."""
     call = {"type": "tool_call", "id": "call", "name": tool.name, "args": args}
-    only_async = isinstance(tool, StructuredTool | Tool) and tool.func is None
     try:
-        message = asyncio.run(tool.ainvoke(call)) if only_async else tool.invoke(call)
+        message = run_coroutine(tool.ainvoke(call)) if is_only_async(tool) else tool.invoke(call)
     except ToolException as error:
         return _refused(str(error))
     except ValidationError as error:
@@ -148,9 +200,13 @@ def _as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
 
-def _parameters(tool: BaseTool) -> dict[str, Any]:
-    return dict(convert_to_openai_function(tool)["parameters"].get("properties", {}))
+def _awaited(value: object) -> object:
+    return run_coroutine(value) if inspect.isawaitable(value) else value
 
 
-def _usage(tool: BaseTool) -> str:
-    return f"- {tool.name}: {one_line(tool.description)} Arguments: {_as_text(_parameters(tool))}"
+def _parameters(tool: Tool) -> dict[str, Any]:
+    return dict(tool["parameters"].get("properties", {}))
+
+
+def _usage(name: str, tool: Tool) -> str:
+    return f"- {name}: {one_line(tool['description'])} Arguments: {_as_text(_parameters(tool))}"

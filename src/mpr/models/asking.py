@@ -33,7 +33,7 @@ def ask(
         if old != new:
             break
         keep += 1
-    return Call(
+    record = Call(
         role=role,
         model=chat.name,
         keep=keep,
@@ -43,6 +43,7 @@ def ask(
         seconds=round(reply.seconds, 3),
         cached=reply.cached,
     )
+    return record | {"tool_calls": list(reply.tool_calls)} if reply.tool_calls else record
 
 
 @cache
