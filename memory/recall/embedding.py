@@ -13,6 +13,7 @@ from langchain_core.embeddings import Embeddings
 from numpy.typing import NDArray
 
 from mpr.errors import InputError, ModelError, MprError
+from mpr.forks import renew_after_fork
 from mpr.models.spec import ModelConfig, key_variable, provider_of
 from mpr.text import one_line
 
@@ -31,8 +32,13 @@ class MiniLM(Embeddings):
     model = DEFAULT_MODEL
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
         self._loaded: tuple[Any, Any] | None = None
+        self.after_fork()
+        renew_after_fork(self)
+
+    def after_fork(self) -> None:
+        """The session has no threads, so it works in a child as it is."""
+        self._lock = threading.Lock()
 
     def embed_documents(self, texts: list[str]) -> list[list[float]]:
         # One at a time: in a batch, padding and quantisation make a vector depend on the others.

@@ -2,27 +2,27 @@
 
 `log` has one record for each write, so a write of any size is atomic, and adding evidence never
 loads the vector index. `texts` has the vector of each rule text. It is written first: a vector
-that no log record mentions is never read.
+that no log record mentions is never read. On a server, `purged` names each log that was purged.
 """
 
-import json
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from mpr.errors import InputError, StorageError
+from mpr.errors import StorageError
 from mpr.memory.recall.embedding import Vector
+from mpr.memory.store.formats import check_format, decode, encode, format_for
+from mpr.memory.store.place import Cursor, Update, Work
 from mpr.memory.store.snapshot import Batch, other_embedder
-from mpr.rule import Evidence, StoredRule, digest
+from mpr.rule import digest
 from mpr.text import printable
 
 if TYPE_CHECKING:
     from chromadb.api import ClientAPI
     from chromadb.api.models.Collection import Collection
 
-FORMAT = 1
 _PAGE = 1000
 # Each opening replays the rows that its index has not saved, so save often.
 SAVE_EVERY = 100
@@ -30,27 +30,6 @@ SAVE_EVERY = 100
 _LOG_INDEX: Any = {"hnsw": {"sync_threshold": SAVE_EVERY, "max_neighbors": 4, "ef_construction": 4}}
 # Vectors are of unit length, so this is the cosine, and they come back bit for bit.
 _TEXT_INDEX: Any = {"hnsw": {"space": "ip", "sync_threshold": SAVE_EVERY}}
-
-
-@dataclass(frozen=True)
-class Cursor:
-    """How far a reader is. A purge ends a generation; None means that no namespace is there."""
-
-    generation: str | None = None
-    records: int = 0
-
-
-@dataclass(frozen=True)
-class Update:
-    """What follows a cursor, or everything if the generation has changed."""
-
-    cursor: Cursor = Cursor()
-    embedder: str = ""
-    batch: Batch = field(default_factory=Batch)
-    vectors: Mapping[str, Vector] = field(default_factory=dict)
-
-
-Work = Callable[["ClientAPI"], Update]
 
 
 def client_settings(api: str) -> Any:
@@ -71,65 +50,118 @@ def key_of(namespace: str) -> str:
     return digest(namespace)[:24]
 
 
-def check_format(found: object, location: str) -> None:
-    if not isinstance(found, int):
-        raise InputError(f"The memory {location} has no format version. Restore it from a copy.")
-    if found > FORMAT:
-        raise InputError(
-            f"The memory {location} has format {found}, and this release reads up to {FORMAT}. "
-            "Upgrade meta-policy-reflexion."
-        )
-
-
 class Tables:
     """Reads and writes one namespace through an open client. Each call can safely be repeated."""
 
-    def __init__(self, namespace: str, location: str) -> None:
-        self._location = location
-        self._log = f"mpr-{key_of(namespace)}-log"
-        self._texts = f"mpr-{key_of(namespace)}-texts"
+    def __init__(self, namespace: str, location: str, keep_open: bool = False) -> None:
+        """`keep_open` is for a client that lasts: it saves a request in each read and write."""
+        self.namespace = namespace
+        self.location = location
+        self._keep_open = keep_open
+        self._kept: Collection | None = None
+        self._log, self._texts, self._purged = (
+            f"mpr-{key_of(namespace)}-{part}" for part in ("log", "texts", "purged")
+        )
 
-    def read(self, client: "ClientAPI", cursor: Cursor, known: Container[str]) -> Update:
-        """The records after `cursor`, with the vectors of their texts unless `known`."""
-        if (log := _find(client, self._log)) is None:
-            return Update()
-        embedder = self._embedder(log)
-        if str(log.id) != cursor.generation:
-            cursor, known = Cursor(str(log.id)), ()
-        records = list(_records(log, cursor.records))
-        batch = self._decode(records)
-        texts = sorted({t for rule in batch.revisions for t in rule.embedded if t not in known})
-        cursor = Cursor(cursor.generation, cursor.records + len(records))
-        return Update(cursor, embedder, batch, self._vectors(client, texts) if texts else {})
+    def forget(self) -> None:
+        self._kept = None
+
+    def read(self, client: "ClientAPI", cursor: Cursor, known: Container[str] | None) -> Update:
+        """The records after `cursor`, with the vectors of texts not `known`. None wants none."""
+        from chromadb.errors import NotFoundError
+
+        if (log := self._kept) is not None and str(log.id) == cursor.generation:
+            with suppress(NotFoundError):
+                return self._read(client, log, cursor, known)
+        log = self._find_log(client)
+        return Update() if log is None else self._read(client, log, cursor, known)
 
     def append(
-        self, client: "ClientAPI", batch: Batch, vectors: Mapping[str, Vector], embedder: str
-    ) -> None:
-        """Add a batch with the vectors of its texts, and create the namespace if need be."""
-        header = {"format": FORMAT, "embedder": embedder}
-        log = client.get_or_create_collection(
-            self._log, configuration=_LOG_INDEX, metadata=header, embedding_function=None
-        )
+        self,
+        client: "ClientAPI",
+        batches: Sequence[Batch],
+        vectors: Mapping[str, Vector],
+        embedder: str,
+        generation: str | None,
+        then: Work | None,
+    ) -> Update:
+        """Add batches with the vectors of their texts. Only a writer that has seen no namespace
+        creates one, so that a lost memory is never covered up by a new one."""
+        header = {"format": format_for(Batch.of(batches).revisions), "embedder": embedder}
+        log = self._kept if header["format"] == 1 and not vectors else None
+        if generation is None:
+            log = client.get_or_create_collection(
+                self._log, configuration=_LOG_INDEX, metadata=header, embedding_function=None
+            )
+        elif (log := log or self._find_log(client)) is None or str(log.id) != generation:
+            raise StorageError(f"The memory {self.location} was removed meanwhile. Try again.")
         if (recorded := self._embedder(log)) != embedder:
-            raise other_embedder(self._location, recorded, embedder)
+            raise other_embedder(self.location, recorded, embedder)
+        # Before the records, so that an older release asks for an upgrade and sees no damage.
+        if header["format"] != 1 and log.metadata != header:
+            log.modify(metadata=header)
         if vectors:
             self._add_vectors(client, vectors)
-        if batch:
-            record = _encode(batch)
-            id = digest(record)
-            # Chroma wants a vector, and equal ones would degrade its index.
-            point = np.array([[int(id[:6], 16) / 16**6]], dtype=np.float32)
-            log.add([id], embeddings=point, metadatas=[{"batch": record}])
+        if records := {digest(text): (text, b.at) for b in batches if b and (text := encode(b))}:
+            rows: Any = [{"batch": text, "at": at} for text, at in records.values()]
+            log.add(list(records), embeddings=_points(records), metadatas=rows)
+        return then(client) if then else Update()
 
-    def drop(self, client: "ClientAPI") -> Update:
+    def generation(self, client: "ClientAPI") -> Update:
+        log = _find(client, self._log)
+        return Update(Cursor(None if log is None else str(log.id)))
+
+    def drop(self, client: "ClientAPI", generation: str | None) -> Update:
+        """The record of the purge comes first, or a reader could take the memory for lost."""
+        stored = self.generation(client).cursor.generation
+        if ended := [each for each in {generation, stored} if each]:
+            table = client.get_or_create_collection(
+                self._purged, configuration=_LOG_INDEX, embedding_function=None
+            )
+            table.add(ended, embeddings=_points(map(digest, ended)))
         for name in (self._log, self._texts):
             if _find(client, name) is not None:
                 client.delete_collection(name)
         return Update()
 
+    def was_dropped(self, client: "ClientAPI", generation: str) -> bool:
+        table = _find(client, self._purged)
+        return table is not None and bool(table.get([generation], include=[])["ids"])
+
+    def _find_log(self, client: "ClientAPI") -> "Collection | None":
+        log = _find(client, self._log)
+        self._kept = log if self._keep_open else None
+        return log
+
+    def _read(
+        self, client: "ClientAPI", log: "Collection", cursor: Cursor, known: Container[str] | None
+    ) -> Update:
+        embedder = self._embedder(log)
+        whole = str(log.id) != cursor.generation
+        if cursor.records and not whole:
+            # One request tells whether there is more, and whether an older copy was restored.
+            ids = log.get(offset=cursor.records - 1, limit=2, include=[])["ids"]
+            if ids == [cursor.last]:
+                return Update(cursor, False, embedder)
+            whole = ids[:1] != [cursor.last]
+        if whole:
+            cursor, known = Cursor(str(log.id)), None if known is None else ()
+        batches, last = [], cursor.last
+        for id, row in _records(log, cursor.records):
+            if (batch := decode(str(row.get("batch")), self.location, row.get("at", ""))) is None:
+                raise self._damaged("a record cannot be read")
+            batches.append(batch)
+            last = id
+        used = {text for batch in batches for rule in batch.revisions for text in rule.embedded}
+        texts = [] if known is None else sorted(text for text in used if text not in known)
+        cursor = Cursor(cursor.generation, cursor.records + len(batches), last)
+        return Update(
+            cursor, whole, embedder, batches, self._vectors(client, texts) if texts else {}
+        )
+
     def _embedder(self, log: "Collection") -> str:
         header = log.metadata or {}
-        check_format(header.get("format"), self._location)
+        check_format(header.get("format"), self.location)
         return str(header["embedder"])
 
     def _add_vectors(self, client: "ClientAPI", vectors: Mapping[str, Vector]) -> None:
@@ -158,18 +190,8 @@ class Tables:
             raise self._damaged("some rules have no vector")
         return vectors
 
-    def _decode(self, records: Sequence[str]) -> Batch:
-        try:
-            parts = [json.loads(record) for record in records]
-            return Batch(
-                [StoredRule.model_validate(rule) for part in parts for rule in part["revisions"]],
-                [(id, Evidence.model_validate(e)) for part in parts for id, e in part["evidence"]],
-            )
-        except (ValueError, KeyError, TypeError) as error:
-            raise self._damaged("a record cannot be read") from error
-
     def _damaged(self, how: str) -> StorageError:
-        return StorageError(f"The memory {self._location} is damaged: {how}. Restore a copy.")
+        return StorageError(f"The memory {self.location} is damaged: {how}. Restore a copy.")
 
 
 def _find(client: "ClientAPI", name: str) -> "Collection | None":
@@ -181,12 +203,12 @@ def _find(client: "ClientAPI", name: str) -> "Collection | None":
         return None
 
 
-def _records(log: "Collection", start: int) -> Iterator[str]:
+def _records(log: "Collection", start: int) -> Iterator[tuple[str, Any]]:
     """Chroma returns rows in the order in which they were added."""
     while True:
-        rows = log.get(offset=start, limit=_PAGE, include=["metadatas"])["metadatas"] or []
-        yield from (str((row or {}).get("batch")) for row in rows)
-        if len(rows) < _PAGE:
+        page = log.get(offset=start, limit=_PAGE, include=["metadatas"])
+        yield from zip(page["ids"], (row or {} for row in page["metadatas"] or []), strict=True)
+        if len(page["ids"]) < _PAGE:
             return
         start += _PAGE
 
@@ -195,7 +217,6 @@ def _pages(texts: Sequence[str]) -> Iterator[Sequence[str]]:
     return (texts[start : start + _PAGE] for start in range(0, len(texts), _PAGE))
 
 
-def _encode(batch: Batch) -> str:
-    revisions = [rule.model_dump(exclude={"wins", "losses"}) for rule in batch.revisions]
-    evidence = [[id, each.model_dump()] for id, each in batch.evidence]
-    return json.dumps({"revisions": revisions, "evidence": evidence}, separators=(",", ":"))
+def _points(digests: Iterable[str]) -> Vector:
+    """Chroma wants a vector for each row, and equal ones would degrade its index."""
+    return np.array([[int(each[:6], 16) / 16**6] for each in digests], dtype=np.float32)

@@ -6,9 +6,11 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
+from typing import Any
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 from ruamel.yaml import YAML
+from ruamel.yaml.comments import CommentedMap
 from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
 from mpr.errors import InputError, StorageError
@@ -16,11 +18,12 @@ from mpr.files import write_whole
 from mpr.memory.rules.conditions import check_rule
 from mpr.memory.rules.facts import Vocabulary
 from mpr.memory.store.curation import full_status
+from mpr.memory.store.formats import format_for
 from mpr.memory.store.plain_yaml import Fault, Node, read_yaml
-from mpr.rule import StoredRule, rule_id
+from mpr.rule import Example, ExampleCall, StoredRule, rule_id
 from mpr.text import one_line, read_user_file
 
-FORMAT = 1
+FORMAT = 2
 MAX_BYTES = 4_000_000
 MAX_RULES = 10_000
 FIELDS = (
@@ -35,9 +38,12 @@ FIELDS = (
     "actor",
 )
 
-_TOP = ("format", "description", "rules")
+EXAMPLES = ("blocks", "allows")
+
+_TOP = ("format", "name", "description", "rules")
+_WORD = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _CHOICES = ("effect", "source", "status")
-_MAX_NODES = MAX_RULES * (2 * len(FIELDS) + 1) + 10
+_MAX_NODES = 400_000
 
 
 @dataclass(frozen=True)
@@ -48,6 +54,8 @@ class Pack:
     description: str
     rules: list[StoredRule]
     lines: list[dict[str, int]]
+    name: str
+    """What a memory knows it by: its `name:`, or else its file's name."""
 
     def check(self, vocabulary: Vocabulary | None) -> None:
         """Refuse the pack unless every rule compiles and uses only names that exist."""
@@ -95,6 +103,11 @@ def _dump(rules: Sequence[StoredRule], description: str) -> str:
     ordered = sorted(rules, key=lambda rule: (rule.effect, -rule.priority, rule.text, rule.id))
     entries = [
         {name: shown(name, value) for name in FIELDS if (value := getattr(rule, name))}
+        | {
+            name: [_dump_example(each) for each in examples]
+            for name in EXAMPLES
+            if (examples := getattr(rule, name))
+        }
         for rule in ordered
     ]
     about = {"description": shown("description", description)} if description else {}
@@ -102,46 +115,58 @@ def _dump(rules: Sequence[StoredRule], description: str) -> str:
     yaml.width = MAX_BYTES
     yaml.indent(mapping=2, sequence=4, offset=2)
     yaml.representer.ignore_aliases = lambda data: True
-    yaml.dump({"format": FORMAT, **about, "rules": entries}, text)
+    yaml.dump({"format": format_for(ordered), **about, "rules": entries}, text)
     return text.getvalue()
 
 
+def _dump_example(example: Example) -> CommentedMap:
+    """On one line, with all text in quotes, so that `"7"` never comes back as a number."""
+
+    def quoted(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {k if _WORD.fullmatch(k) else quoted(k): quoted(v) for k, v in value.items()}
+        if isinstance(value, list):
+            return list(map(quoted, value))
+        return DoubleQuotedScalarString(value) if isinstance(value, str) else value
+
+    entry = CommentedMap(quoted(example.model_dump(mode="json", exclude_defaults=True)))
+    entry.fa.set_flow_style()
+    return entry
+
+
 def _pack(path: Path, root: Node) -> Pack:
-    if not isinstance(root.value, dict):
+    if (top := root.fields()) is None:
         raise Fault(root.line, "A pack starts with `format: 1`, then has a list under `rules:`.")
     # Before the other keys, since a newer format may have new ones.
-    version = _text(root.value["format"], "format") if "format" in root.value else None
-    line = root.value.get("format", root).line
+    version = _text(top["format"], "format") if "format" in top else None
+    line = top.get("format", root).line
     if version is None or not re.fullmatch(r"[1-9][0-9]{0,5}(\.0)?", version):
-        raise Fault(
-            line, f"The pack names no format that exists. Start it with `format: {FORMAT}`."
-        )
+        raise Fault(line, "The pack names no format that exists. Start it with `format: 1`.")
     if float(version) > FORMAT:
         raise Fault(
             line,
             f"The pack has format {version}, and this release reads up to {FORMAT}. "
             "Upgrade meta-policy-reflexion.",
         )
-    _check_keys(root.value, _TOP)
-    listed = root.value.get("rules", root)
+    _check_keys(top, _TOP)
+    listed = top.get("rules", root)
     if not isinstance(listed.value, list):
         raise Fault(listed.line, "Put the rules under `rules:`, each starting with `- text:`.")
     if len(listed.value) > MAX_RULES:
         raise Fault(listed.value[MAX_RULES].line, f"Over {MAX_RULES:,} rules. Split the pack.")
-    about = root.value.get("description")
+    about, name = (_text(top[key], key) if key in top else None for key in ("description", "name"))
     parsed = [_rule(node) for node in listed.value]
     rules, lines = [rule for rule, _ in parsed], [each for _, each in parsed]
-    return Pack(path, (about and _text(about, "description")) or "", rules, lines)
+    return Pack(path, about or "", rules, lines, (name or "").strip() or path.name)
 
 
 def _rule(node: Node) -> tuple[StoredRule, dict[str, int]]:
-    if not isinstance(node.value, dict) or "text" not in node.value:
-        if isinstance(node.value, dict):
-            _check_keys(node.value, FIELDS)
+    given = node.fields() or {}
+    _check_keys(given, FIELDS + EXAMPLES)
+    if "text" not in given:
         raise Fault(node.line, "Each rule needs its words, as `- text: ...`.")
-    _check_keys(node.value, FIELDS)
-    lines = {name: each.line for name, each in node.value.items()}
-    values = {name: _text(each, name) for name, each in node.value.items()}
+    lines = {name: each.line for name, each in given.items()}
+    values = {name: _text(each, name) for name, each in given.items() if name in FIELDS}
     fields = {
         name: value.strip().lower() if name in _CHOICES else value
         for name, value in values.items()
@@ -156,7 +181,46 @@ def _rule(node: Node) -> tuple[StoredRule, dict[str, int]]:
         name = str(problem["loc"][0])
         raise Fault(lines[name], f"`{name}` is not valid. {problem['msg']}.") from None
     status = rule.status if "status" in fields else full_status(rule)
-    return rule.model_copy(update={"id": rule_id(rule), "status": status}), lines
+    examples = {name: _examples(given[name], name, rule) for name in EXAMPLES if name in given}
+    return rule.model_copy(update={"id": rule_id(rule), "status": status, **examples}), lines
+
+
+def _examples(listed: Node, name: str, rule: StoredRule) -> tuple[Example, ...]:
+    examples = []
+    for node in _items(listed, name, "- {args: {amount: 900}}"):
+        if rule.effect not in ("forbid", "ask"):
+            raise Fault(listed.line, f"Only a `forbid` or an `ask` rule can have `{name}:`.")
+        given = _keys_of(node, Example)
+        fields = {key: each.data() for key, each in given.items() if key != "history"}
+        if "history" in given:
+            calls = _items(given["history"], "history", "- {name: look_up, args: {}, result: ok}")
+            fields["history"] = [
+                {key: each.data() for key, each in _keys_of(call, ExampleCall).items()}
+                for call in calls
+            ]
+        try:
+            examples.append(Example.model_validate(fields))
+        except ValidationError as error:
+            problem = error.errors()[0]
+            line, place = given[str(problem["loc"][0])].line, ".".join(map(str, problem["loc"]))
+            message = one_line(problem["msg"].replace("tuple", "list"), 120)
+            raise Fault(line, f"`{one_line(place, 60)}` is not valid. {message}.") from None
+        if examples[-1].tool is None and rule.action is None:
+            raise Fault(node.line, "The rule names no action, so its example needs a `tool:`.")
+    return tuple(examples)
+
+
+def _items(node: Node, name: str, sample: str) -> list[Node]:
+    if node.value is not None and not isinstance(node.value, list):
+        raise Fault(node.line, f"`{name}` is a list. Write each entry as `{sample}`.")
+    return node.value or []
+
+
+def _keys_of(node: Node, kind: type[BaseModel]) -> dict[str, Node]:
+    if (given := node.fields()) is None:
+        raise Fault(node.line, f"Write this entry with the keys {', '.join(kind.model_fields)}.")
+    _check_keys(given, kind.model_fields)
+    return given
 
 
 def _text(node: Node, name: str) -> str | None:

@@ -4,9 +4,12 @@ It is built from the parser's events, so `no` and `1.10` stay as they were typed
 object, and no alias is ever expanded.
 """
 
+import json
+import math
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
@@ -15,9 +18,10 @@ from ruamel.yaml.error import YAMLError
 
 from mpr.text import one_line
 
-MAX_DEPTH = 4
+MAX_DEPTH = 24
 
 _NULLS = ("", "~", "null", "Null", "NULL")
+_NUMERIC = re.compile(r"[-+]?(\.?[0-9][0-9._]*([eE][-+]?[0-9]+)?|\.inf|\.nan)")
 _INVISIBLE = "The line has a non-breaking or invisible space. Replace it with a plain one."
 _UNQUOTED = re.compile(r"""[\s-]*(\w+)\s*:\s+(?:[!&*@`%\[{(]|[^"'].*:\s|(["']).*\2\s*[^\s#"'])""")
 
@@ -30,10 +34,38 @@ class Fault(Exception):
 
 @dataclass(frozen=True)
 class Node:
-    """Keys are in lower case. A key's value has the line of the key."""
+    """A key's value has the line of the key."""
 
     line: int
     value: "str | list[Node] | dict[str, Node] | None"
+    quoted: bool = False
+
+    def fields(self) -> "dict[str, Node] | None":
+        """A mapping whose keys are our own words, which may be written in any case."""
+        if not isinstance(self.value, dict):
+            return None
+        fields: dict[str, Node] = {}
+        for key, node in self.value.items():
+            _put(fields, key.strip().lower(), node)
+        return fields
+
+    def data(self) -> Any:
+        """The JSON value. Outside quotes, only what JSON calls a number or a boolean is one."""
+        if isinstance(self.value, dict):
+            return {key: node.data() for key, node in self.value.items()}
+        if isinstance(self.value, list):
+            return [node.data() for node in self.value]
+        if self.value is None or self.quoted:
+            return self.value
+        if self.value.lower() in ("true", "false"):
+            return self.value.lower() == "true"
+        if not _NUMERIC.fullmatch(self.value):
+            return self.value
+        with suppress(ValueError, OverflowError):
+            if math.isfinite(number := json.loads(self.value)):
+                return number
+        fix = "Write it as JSON writes a number, or put it in quotes."
+        raise Fault(self.line, f"`{one_line(self.value, 40)}` may be a number or text. {fix}")
 
 
 def read_yaml(text: str, max_nodes: int) -> Node:
@@ -66,7 +98,8 @@ class _Builder:
         if event.ctag is not None:
             raise Fault(line, "YAML reads a leading ! as a tag. Put the value in double quotes.")
         if isinstance(event, events.ScalarEvent):
-            return Node(line, None if not event.style and event.value in _NULLS else event.value)
+            null = not event.style and event.value in _NULLS
+            return Node(line, None if null else event.value, bool(event.style))
         if depth >= MAX_DEPTH:
             raise Fault(line, "This is nested too deeply. Put text with brackets in quotes.")
         if isinstance(event, events.SequenceStartEvent):
@@ -76,11 +109,9 @@ class _Builder:
         for key in children:
             if not isinstance(key.value, str):
                 raise Fault(key.line, "A key must be a word. Put text with brackets in quotes.")
-            if re.match("\\s*[\u00a0\u200b\u202f\ufeff]", key.value):
+            if not key.quoted and re.match("\\s*[\u00a0\u200b\u202f\ufeff]", key.value):
                 raise Fault(key.line, _INVISIBLE)
-            if (name := key.value.strip().lower()) in mapping:
-                raise Fault(key.line, f"`{one_line(name, 40)}` is given twice. Is a `-` missing?")
-            mapping[name] = Node(key.line, next(children).value)
+            _put(mapping, key.value, replace(next(children), line=key.line))
         return Node(line, mapping)
 
     def _children(self, depth: int) -> Iterator[Node]:
@@ -88,6 +119,12 @@ class _Builder:
             if isinstance(event, events.CollectionEndEvent):
                 return
             yield self.node(event, depth + 1)
+
+
+def _put(mapping: dict[str, Node], key: str, node: Node) -> None:
+    if key in mapping:
+        raise Fault(node.line, f"`{one_line(key, 40)}` is given twice. Is a `-` missing?")
+    mapping[key] = node
 
 
 def _limited(stream: Iterator[Any], max_nodes: int) -> Iterator[Any]:

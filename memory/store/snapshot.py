@@ -1,21 +1,26 @@
 """One version of a memory: its records folded into rules, with exact search."""
 
 import copy
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import UTC, datetime
+from sys import intern
 from types import MappingProxyType
+from typing import NamedTuple
 
 import numpy as np
 
 from mpr.errors import InputError
 from mpr.memory.recall.embedding import Encoder, Vector, default_embeddings
 from mpr.memory.recall.index import Index, Rows, best
-from mpr.rule import Evidence, StoredRule, digest
+from mpr.rule import SIGNATURE, Evidence, Mark, StoredRule, digest
 
 Scored = list[tuple[StoredRule, float]]
 
 # Beside the cosine. Chosen on the tuning set of benchmarks/retrieval.py.
 _WORD_WEIGHT, _CUE_WEIGHT = 0.65, 0.45
+_UNHASHED = SIGNATURE | {"wins", "losses"}
 
 
 @dataclass(frozen=True)
@@ -24,13 +29,47 @@ class Batch:
 
     revisions: Sequence[StoredRule] = ()
     evidence: Sequence[tuple[str, Evidence]] = ()
+    marks: Sequence[tuple[str, Mark]] = ()
+    at: str = ""
+    """When it was written, if that was recorded."""
+
+    @classmethod
+    def of(cls, batches: Sequence["Batch"]) -> "Batch":
+        return cls(
+            [each for batch in batches for each in batch.revisions],
+            [each for batch in batches for each in batch.evidence],
+            [each for batch in batches for each in batch.marks],
+        )
 
     def __bool__(self) -> bool:
-        return bool(self.revisions or self.evidence)
+        return bool(self.revisions or self.evidence or self.marks)
+
+
+class _Entry(NamedTuple):
+    """Evidence without its episode, at a tenth of the size: a service gains some at each turn."""
+
+    task: str
+    actor: str
+    won: bool | None
+    late: bool
+    recalled: bool
+    fired: int
+    shadow: int
+
+    @classmethod
+    def of(cls, e: Evidence) -> "_Entry":
+        return cls(intern(e.task), intern(e.actor), e.won, e.late, e.recalled, e.fired, e.shadow)
+
+    def whole(self, episode: str) -> Evidence:
+        return Evidence(episode=episode, **self._asdict())
 
 
 class Snapshot:
-    """An immutable view. Equal memories have equal versions, in whatever order they were made."""
+    """An immutable view. Equal memories have equal versions, in whatever order they were made.
+
+    `version` covers revisions and evidence. `rules_version` covers revisions alone, so what is
+    derived from the rules may be cached under it.
+    """
 
     def __init__(self, encoder: Encoder, location: str = "") -> None:
         self.embedder = encoder.name
@@ -39,17 +78,16 @@ class Snapshot:
         self._location = location
         self._rules: dict[str, StoredRule] = {}
         self._history: dict[str, tuple[StoredRule, ...]] = {}
-        self._evidence: dict[str, dict[str, Evidence]] = {}
+        self._evidence: dict[str, dict[str, _Entry]] = {}
+        self._outcomes: dict[str, Counter[bool | None]] = {}
+        self._marks: dict[str, dict[tuple[str, str], Mark]] = {}
         self._index = Index()
-        self._sum = 0
+        self._rules_sum = self._evidence_sum = 0
+        self.version = self.rules_version = version_of(0)
 
     @classmethod
     def empty(cls) -> "Snapshot":
         return cls(Encoder(default_embeddings()))
-
-    @property
-    def version(self) -> str:
-        return digest(self._sum)[:16]
 
     @property
     def rules(self) -> Mapping[str, StoredRule]:
@@ -63,11 +101,16 @@ class Snapshot:
 
     def evidence(self, id: str) -> list[Evidence]:
         """In the order of the episodes' ids, which does not depend on who wrote first."""
-        return [each for _, each in sorted(self._evidence.get(id, {}).items())]
+        return [each.whole(episode) for episode, each in sorted(self._evidence.get(id, {}).items())]
+
+    def marks(self, id: str) -> list[Mark]:
+        """The latest mark on each call, in the order of the conversations' and calls' ids."""
+        return [each for _, each in sorted(self._marks.get(id, {}).items())]
 
     def history(self, id: str) -> list[StoredRule]:
         """Every revision, oldest first."""
-        return sorted(self._history.get(id, ()), key=lambda rule: (rule.revision, _rank(rule)))
+        history = self._history.get(id, ())
+        return sorted(history, key=lambda rule: (rule.resets, rule.revision, _rank(rule)))
 
     def search(self, query: str, k: int) -> Scored:
         """The `k` active rules nearest to a query. Ties go to the lower id."""
@@ -106,17 +149,19 @@ class Snapshot:
 
     def unseen(self, batch: Batch) -> Batch:
         """The part of a batch that is new here. An episode counts once for a rule."""
-        revisions = dict.fromkeys(
-            rule.model_copy(update={"wins": 0, "losses": 0}) for rule in batch.revisions
-        )
+        known = {revision_hash(old) for id in _ids(batch) for old in self._history.get(id, ())}
+        revisions: dict[int, StoredRule] = {}
+        for rule in batch.revisions:
+            if (hashed := revision_hash(rule)) not in known:
+                revisions.setdefault(hashed, rule.model_copy(update={"wins": 0, "losses": 0}))
         evidence: dict[tuple[str, str], tuple[str, Evidence]] = {}
         for id, each in batch.evidence:
             key = (id, each.episode)
             old = evidence[key][1] if key in evidence else self._evidence.get(id, {}).get(key[1])
             if old is None or each.late > old.late:
                 evidence[key] = (id, each)
-        new = [rule for rule in revisions if rule not in self._history.get(rule.id, ())]
-        return Batch(new, list(evidence.values()))
+        marks = [(id, mark) for id, mark in batch.marks if self._is_latest(id, mark)]
+        return Batch(list(revisions.values()), list(evidence.values()), marks)
 
     def extended(self, batch: Batch, vectors: Mapping[str, Vector], embedder: str) -> "Snapshot":
         """This snapshot with more records, or itself if it has them all."""
@@ -127,7 +172,10 @@ class Snapshot:
         new.embedder = embedder
         new._add_revisions(batch.revisions)
         new._add_evidence(batch.evidence)
-        touched = {rule.id for rule in batch.revisions} | {id for id, _ in batch.evidence}
+        new._add_marks(batch.marks)
+        new.rules_version = version_of(new._rules_sum)
+        new.version = version_of(new._rules_sum + new._evidence_sum)
+        touched = _ids(batch) | {id for id, _ in batch.evidence}
         new._rules = self._rules | {id: new._fold(id) for id in touched if id in new._history}
         executable: Iterable[StoredRule] = self.executable
         if batch.revisions:
@@ -141,26 +189,37 @@ class Snapshot:
         self._history = dict(self._history) if revisions else self._history
         for rule in revisions:
             self._history[rule.id] = (*self._history.get(rule.id, ()), rule)
-            # A sum of hashes ignores order. Defaults are left out, so a new field changes nothing.
-            self._sum += int(digest(rule.model_dump(exclude_defaults=True)), 16)
+            self._rules_sum += revision_hash(rule)
 
     def _add_evidence(self, evidence: Sequence[tuple[str, Evidence]]) -> None:
-        copies = {id: dict(self._evidence.get(id, {})) for id in {id for id, _ in evidence}}
+        ids = {id for id, _ in evidence}
+        self._evidence = self._evidence | {id: dict(self._evidence.get(id, {})) for id in ids}
+        self._outcomes = self._outcomes | {id: Counter(self._outcomes.get(id)) for id in ids}
         for id, each in evidence:
-            if old := copies[id].get(each.episode):
-                self._sum -= int(digest([id, old.model_dump(exclude_defaults=True)]), 16)
-            copies[id][each.episode] = each
-            self._sum += int(digest([id, each.model_dump(exclude_defaults=True)]), 16)
-        self._evidence = self._evidence | copies
+            if entry := self._evidence[id].get(each.episode):
+                old = entry.whole(each.episode)
+                self._evidence_sum -= evidence_hash(id, old)
+                self._outcomes[id][old.won] -= old.followed
+            self._evidence[id][intern(each.episode)] = _Entry.of(each)
+            self._evidence_sum += evidence_hash(id, each)
+            self._outcomes[id][each.won] += each.followed
+
+    def _add_marks(self, marks: Sequence[tuple[str, Mark]]) -> None:
+        ids = {id for id, _ in marks}
+        self._marks = self._marks | {id: dict(self._marks.get(id, {})) for id in ids}
+        for id, mark in marks:
+            if self._is_latest(id, mark):
+                self._marks[id][mark.conversation, mark.call] = mark
+
+    def _is_latest(self, id: str, mark: Mark) -> bool:
+        old = self._marks.get(id, {}).get((mark.conversation, mark.call))
+        return old is None or (mark.at, mark.by, mark.right) > (old.at, old.by, old.right)
 
     def _fold(self, id: str) -> StoredRule:
-        history = self._history[id]
-        latest = max(history, key=_rank) if len(history) > 1 else history[0]
-        if not (evidence := self._evidence.get(id)):
+        latest = standing(self._history[id])
+        if (outcomes := self._outcomes.get(id)) is None:
             return latest
-        outcomes = [each.won for each in evidence.values() if each.followed]
-        counts = {"wins": outcomes.count(True), "losses": outcomes.count(False)}
-        return latest.model_copy(update=counts)
+        return latest.model_copy(update={"wins": outcomes[True], "losses": outcomes[False]})
 
     def _cosines(self, encode: Callable[[str], Vector], text: str) -> Vector:
         self.check_embedder()
@@ -181,7 +240,33 @@ def other_embedder(location: str, theirs: str, ours: str) -> InputError:
     )
 
 
-def _rank(rule: StoredRule) -> tuple[bool, int, bool, bool, str]:
+def now(timespec: str = "microseconds") -> str:
+    return datetime.now(UTC).isoformat(timespec=timespec)
+
+
+def standing(history: Sequence[StoredRule]) -> StoredRule:
+    return max(history, key=_rank) if len(history) > 1 else history[0]
+
+
+def version_of(hashes: int) -> str:
+    """A version names a sum of hashes, which ignores order."""
+    return digest(hashes)[:16]
+
+
+def revision_hash(rule: StoredRule) -> int:
+    """Defaults are left out, so a new field changes nothing."""
+    return int(digest(rule.model_dump(mode="json", exclude=_UNHASHED, exclude_defaults=True)), 16)
+
+
+def evidence_hash(id: str, evidence: Evidence) -> int:
+    return int(digest([id, evidence.model_dump(exclude_defaults=True)]), 16)
+
+
+def _ids(batch: Batch) -> set[str]:
+    return {rule.id for rule in batch.revisions}
+
+
+def _rank(rule: StoredRule) -> tuple[int, bool, int, bool, bool, str]:
     """Which revision stands. A person's outranks any that the gate wrote without seeing it."""
     retired, by_user = rule.status == "retired", rule.source == "user"
-    return rule.approved, rule.revision, by_user, retired, rule.model_dump_json()
+    return rule.resets, rule.approved, rule.revision, by_user, retired, rule.model_dump_json()

@@ -15,9 +15,9 @@ Source = Literal["model", "mined", "user"]
 Status = Literal["candidate", "advisory", "enforced", "retired"]
 
 MAX_TEXT = 600
-SIGNATURE = {"by", "at", "pack"}
+SIGNATURE = {"by", "at", "packs"}
 """Who made a revision, when and from what. They are no part of a memory's version."""
-ANNOTATIONS = SIGNATURE | {"record", "blocks", "allows"}
+ANNOTATIONS = SIGNATURE | {"record", "blocks", "allows", "resets"}
 """The fields that format 1 lacks. A dump leaves out the empty ones."""
 
 
@@ -116,6 +116,12 @@ class Example(BaseModel):
     now: datetime | None = None
     context: dict[str, JsonValue] = {}
 
+    @field_validator("now", mode="before")
+    @classmethod
+    def _iso(cls, value: Any) -> Any:
+        """Pydantic alone would take a number, such as a year, for seconds since 1970."""
+        return value if value is None else datetime.fromisoformat(str(value))
+
     def __hash__(self) -> int:
         return hash((self.tool, self.said))
 
@@ -139,7 +145,8 @@ class StoredRule(Rule):
     losses: int = 0
     by: str = Field("", exclude_if=not_, description="The person who decided on this revision.")
     at: str = Field("", exclude_if=not_, description="When they did, in ISO 8601.")
-    pack: str = Field("", exclude_if=not_, description="The pack that this revision came from.")
+    packs: tuple[str, ...] = Field((), exclude_if=not_, description="Set where they change.")
+    resets: int = Field(0, exclude_if=not_, description="Approvals that rollbacks took back.")
     record: Record | None = Field(None, exclude_if=not_)
     blocks: tuple[Example, ...] = Field((), exclude_if=not_, description="Calls it must block.")
     allows: tuple[Example, ...] = Field((), exclude_if=not_, description="Calls it must allow.")

@@ -1,17 +1,12 @@
 """Keeping text from users, models and tools as text."""
 
-import codecs
+import json
 import re
 from pathlib import Path
 
 from mpr.errors import InputError
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-_BOMS = {
-    codecs.BOM_UTF8: "utf-8-sig",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 def printable(text: str) -> str:
@@ -53,9 +48,8 @@ def read_user_file(path: Path, max_bytes: int, what: str) -> str:
         raise InputError(f"Cannot read the {what} {path}: {error.strerror}.") from error
     if len(data) > max_bytes:
         raise InputError(f"The {what} {path} is over the limit of {max_bytes:,} bytes. Split it.")
-    encoding = next((name for bom, name in _BOMS.items() if data.startswith(bom)), "utf-8")
     try:
-        text = data.decode(encoding)
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {line}: not UTF-8. Save the {what} as UTF-8.") from error

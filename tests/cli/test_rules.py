@@ -9,7 +9,7 @@ from mpr.cli.rules import app
 from mpr.conversations.store import Conversations, beside
 from mpr.errors import InputError
 from mpr.memory.store.memory import RuleMemory
-from mpr.rule import Evidence, StoredRule
+from mpr.rule import Evidence, Record, StoredRule
 
 SAMPLE = SAMPLES / "pack-v1.yaml"
 
@@ -103,3 +103,31 @@ def test_purge_deletes_the_namespaces_conversations_too(tmp_path):
     ours, theirs = recorded.claim("default", "a"), recorded.claim("other", "b")
     assert "its conversations" in rules("purge", "--yes", "--memory", "kept")
     assert not ours.exists() and theirs.exists()
+
+
+def test_a_pack_is_synced_and_rolled_back(tmp_path):
+    pack = tmp_path / "shop.yaml"
+    pack.write_text(SAMPLE.read_text())
+    rules("import", pack, "--enforce", "--by", "support")
+    [first] = json.loads(rules("versions", "--json"))
+    pack.write_text(SAMPLE.read_text().replace("> 100", "> 50"))
+    difference = rules("import", pack, "--sync", "--dry-run")
+    assert "now: forbid refund when action.args.amount > 50" in difference
+    assert "still enforced (forbid refund when action.args.amount > 100)" in rules("import", pack)
+    assert "Changed 2 rules" in rules("import", pack, "--sync")
+    rules("rollback", first["version"][:8])
+    refunds = [(rule["when"], rule["status"]) for rule in listed() if rule["action"] == "refund"]
+    assert refunds == [("action.args.amount > 100", "enforced")]
+    assert "support" in rules("versions")
+
+
+def test_show_says_who_decided_and_what_a_rule_did_on_history():
+    memory = RuleMemory("memory")
+    rule = StoredRule(id="r1", text="No.", effect="forbid", action="refund")
+    memory.write([rule.model_copy(update={"record": Record(failed_stopped=3, failed=9)})])
+    memory.mark("r1", "c1", "call1", False, by="audit")
+    rules("edit", "r1", "--text", "No refunds.")
+    rules("approve", "r1", "--ask", "--by", "support")
+    shown = rules("show", "r1")
+    parts = ("ask refund", "(support, 20", "3 of 9 failed runs", "wrong: call1 in c1 (audit")
+    assert all(part in shown for part in parts)

@@ -9,7 +9,7 @@ from mpr.memory.rules.facts import Vocabulary
 from mpr.memory.store import packs
 from mpr.memory.store.memory import RuleMemory
 from mpr.memory.store.packs import FIELDS, read_pack
-from mpr.rule import StoredRule, rule_id
+from mpr.rule import Example, StoredRule, rule_id
 
 SAMPLE = SAMPLES / "pack-v1.yaml"
 TEXT = SAMPLE.read_text()
@@ -69,7 +69,7 @@ def test_a_pack_as_people_save_it(file, data):
         ("", "line 1: A pack starts"),
         (f"```yaml\n{HEAD}```", "line 1: .*code fence"),
         ("rules: []", "line 1: .*format: 1"),
-        ("format: 2\nnew: x", "line 1: .*Upgrade"),
+        ("format: 3\nnew: x", "line 1: .*Upgrade"),
         ("format: 1\nrules: x", "line 2: Put the rules"),
         (HEAD + "    efect: forbid", "line 5: .*Did you mean `effect`"),
         (HEAD + "    effect: ban", "line 5: `effect` is not valid"),
@@ -163,3 +163,58 @@ def test_any_damage_gives_rules_or_a_line(file, start, length, junk):
         assert len(read_pack(file).rules) <= 3
     except InputError as error:
         assert ", line " in str(error)
+
+
+def test_the_format_2_sample_has_examples_with_json_types():
+    pack = read_pack(SAMPLES / "pack-v2.yaml")
+    [example] = pack.rules[0].blocks
+    args = {"amount": 100.5, "orderId": "007", "rush": True, "coupon": None, "insured": "no"}
+    assert (pack.name, pack.rules[0].effect, example.args) == ("shop", "ask", args)
+    assert example.history[0].result == {"items": [{"price": 100.5}]}
+    assert example.now.isoformat() == "2025-03-01T09:30:00+01:00"
+    assert [each.tool for each in pack.rules[0].allows] == [None, "lookup"]
+
+
+def test_an_export_has_the_oldest_format_that_holds_it(file):
+    for number in (1, 2):
+        memory = empty()
+        memory.import_pack(SAMPLES / f"pack-v{number}.yaml")
+        memory.export_pack(file)
+        assert file.read_text().startswith(f"format: {number}\n")
+
+
+texts = awkward | st.sampled_from(["7", "true", "Null", "aB"]) | st.text(max_size=8)
+values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(-1e30, 1e30) | texts,
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(texts, inner, max_size=2),
+    max_leaves=5,
+)
+
+
+@given(st.dictionaries(texts, values, max_size=3), st.none() | st.datetimes())
+def test_examples_come_back_from_an_export_as_they_were(file, args, now):
+    example = Example(args=args, now=now, history=[{"name": "a", "result": args}], said=["7"])
+    rule = StoredRule(id="a", text="No.", effect="forbid", action="a", allows=[example])
+    packs.write_pack(file, [rule])
+    assert repr(read_pack(file).rules[0].allows) == repr((example,))
+
+
+@pytest.mark.parametrize(
+    ("examples", "message"),
+    [
+        ("{args: {}}", "is a list"),
+        ("[refund]", "with the keys"),
+        ("[{amount: 5}]", "Unknown key `amount`"),
+        ("[{args: [5]}]", "`args` is not valid"),
+        ("[{args: {zip: 007}}]", "a number or text"),
+        ("[{args: {a: 1e999}}]", "a number or text"),
+        ("[{now: 2025}]", "`now` is not valid"),
+        ("[{said: hello}]", "`said` is not valid.*list"),
+        ("[{history: [{args: {}}]}]", "`history.0.name`"),
+        ("[{args: {}}]", "needs a `tool:`"),
+    ],
+)
+def test_a_bad_example_names_its_line(file, examples, message):
+    file.write_text(f"{HEAD}    effect: ask\n    when: step > 1\n    blocks: {examples}")
+    with pytest.raises(InputError, match=f"line 7: .*{message}"):
+        read_pack(file)

@@ -120,8 +120,8 @@ def test_what_is_not_a_memory_is_refused_and_left_alone(tmp_path):
             with pytest.raises(InputError, match=message):
                 use(memory_at(location))
     assert [file.name for file in tmp_path.iterdir()] == ["notes.txt"]
-    (tmp_path / "mpr-memory.json").write_text(json.dumps({"format": 2}))
-    with pytest.raises(InputError, match=r"format 2.*Upgrade"):
+    (tmp_path / "mpr-memory.json").write_text(json.dumps({"format": 3}))
+    with pytest.raises(InputError, match=r"format 3.*Upgrade"):
         memory_at(tmp_path).snapshot()
 
 

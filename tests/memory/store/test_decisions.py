@@ -1,0 +1,193 @@
+"""What people do with rules: edits, marks, packs as code and rollbacks."""
+
+import getpass
+import json
+import zipfile
+
+import chromadb
+import pytest
+from places import SAMPLES
+
+from mpr.errors import InputError
+from mpr.memory.store import memory as memory_module
+from mpr.memory.store.formats import format_for
+from mpr.rule import ANNOTATIONS, Record, Rule, StoredRule
+
+from .test_store import NO_REFUNDS, learned, memory_at, played
+
+REFUND = {"text": "No big refunds.", "effect": "forbid", "action": "refund", "when": "step > 1"}
+CANCEL = {"text": "Never cancel.", "effect": "forbid", "action": "cancel"}
+BRIEF = {"text": "Be brief."}
+
+
+@pytest.fixture
+def pack(tmp_path):
+    def write(*rules, file="shop.yaml", **top):
+        (tmp_path / file).write_text(json.dumps({"format": 1, **top, "rules": rules}))
+        return tmp_path / file
+
+    return write
+
+
+def active(memory):
+    return {(r.text, r.when, r.status) for r in memory.rules() if r.status != "retired"}
+
+
+def test_a_decision_is_signed_and_the_signature_is_no_part_of_the_version():
+    one, other = memory_at(), memory_at()
+    rule = one.add(NO_REFUNDS)
+    assert rule.by == getpass.getuser() and rule.at
+    assert other.add(NO_REFUNDS, by="support").by == "support"
+    assert one.snapshot().version == other.snapshot().version
+    assert one.approve(rule.id, by="late") == rule
+    assert one.retire(rule.id, by="audit").by == "audit"
+    assert not rule.revised("By the gate.").by
+    with pytest.raises(InputError, match="--by"):
+        one.approve(rule.id, by=" ")
+
+
+def test_an_edit_keeps_the_id_and_the_power_and_drops_a_stale_record():
+    memory, record = memory_at(), Record(failed_stopped=2, failed=3)
+    memory.write([learned("a", **REFUND, status="enforced", record=record)])
+    assert memory.edit("a", text="Refund little.").record == record
+    rule = memory.edit("a", when="step > 2")
+    assert (rule.status, rule.approved, rule.revision, rule.record) == ("enforced", False, 3, None)
+    assert memory.edit("a", when="step > 2") == rule
+    for fields in ({"when": "stpe > 2"}, {"when": "", "action": ""}, {"effect": "ban"}):
+        with pytest.raises(InputError):
+            memory.edit("a", **fields)
+    assert memory.edit("a", effect="advise").status == "advisory"
+
+
+def test_only_a_rule_that_stops_calls_can_be_made_to_ask():
+    memory = memory_at()
+    memory.write([learned("a", **REFUND), learned("b", **REFUND | {"effect": "prefer"})])
+    rule = memory.approve("a", effect="ask")
+    assert (rule.effect, rule.status, rule.approved) == ("ask", "enforced", True)
+    with pytest.raises(InputError, match="names no calls to stop"):
+        memory.approve("b", effect="ask")
+
+
+def test_the_latest_mark_counts_even_from_a_slow_clock(tmp_path, monkeypatch):
+    memory = memory_at(tmp_path)
+    id = memory.add(NO_REFUNDS).id
+    memory.mark(id, "c1", "call1", True)
+    monkeypatch.setattr(memory_module, "now", lambda: "2001-01-01T00:00:00.000000+00:00")
+    memory.mark(id[:4], "c1", "call1", False, by="audit")
+    [mark] = memory_at(tmp_path).snapshot().marks(id)
+    assert (mark.right, mark.by) == (False, "audit")
+    with pytest.raises(InputError, match="True or False"):
+        memory.mark(id, "c1", "call1", "no")
+
+
+def test_a_sync_revises_adds_and_retires_only_the_packs_rules(pack):
+    memory = memory_at()
+    own = memory.add("Be kind.")
+    memory.import_pack(pack(REFUND, CANCEL), enforce=True)
+    [refund] = [rule for rule in memory.rules() if rule.action == "refund"]
+    edited = REFUND | {"text": "Refund little.", "when": "step > 2"}
+    new = pack(edited, CANCEL | {"text": "Never ship.", "action": "ship"}, {"text": "Be kind."})
+    before = memory.snapshot()
+    assert len(memory.sync_pack(new, dry_run=True)) == 3 and memory.snapshot() is before
+    assert len(memory.sync_pack(new)) == 3 and memory.sync_pack(new) == []
+    assert memory.get(refund.id).when == "step > 2" and memory.get(refund.id).constraint
+    assert active(memory) == {
+        ("Refund little.", "step > 2", "enforced"),
+        ("Never ship.", None, "enforced"),
+        ("Be kind.", None, "advisory"),
+    }
+    memory.sync_pack(pack(CANCEL))
+    assert active(memory) == {("Never cancel.", None, "enforced"), (own.text, None, "advisory")}
+
+
+def test_a_sync_enforces_no_more_than_a_person_did(pack):
+    memory = memory_at()
+    [change] = memory.sync_pack(pack(REFUND))
+    assert change.after.status == "advisory"
+    memory.approve(change.after.id)
+    memory.sync_pack(pack(REFUND | {"when": "step > 2"}, CANCEL))
+    assert [rule.when for rule in memory.rules("enforced")] == ["step > 2"]
+
+
+def test_a_rule_stays_while_any_pack_has_it(pack):
+    memory = memory_at()
+    memory.import_pack(pack(CANCEL, name="a"), enforce=True)
+    memory.import_pack(pack(CANCEL, name="b"), enforce=True)
+    memory.sync_pack(pack(name="a"))
+    assert len(memory.rules("enforced")) == 1
+    memory.sync_pack(pack(name="b", file="renamed.yaml"))
+    assert not active(memory)
+
+
+def test_rules_that_format_1_imported_are_the_packs_too(pack):
+    memory = memory_at()
+    reason = "Imported from shop.yaml."
+    memory.write([StoredRule(id="a", **REFUND, status="enforced", approved=True, reason=reason)])
+    new = pack(REFUND | {"when": "step > 2"})
+    assert [rule.id for rule in memory.import_pack(new).outdated] == ["a"]
+    memory.sync_pack(new)
+    assert active(memory) == {("No big refunds.", "step > 2", "enforced")}
+
+
+@pytest.mark.parametrize("stored", [False, True])
+def test_a_rollback_returns_to_any_version_that_was_seen(tmp_path, stored):
+    memory = memory_at(tmp_path if stored else None)
+    memory.write([learned("a", **REFUND, status="enforced")])
+    memory.note([("a", played("e1"))])
+    seen = memory.snapshot().version
+    memory.note([("a", played("e2"))])
+    memory.approve("a", by="support")
+    extra = memory.add("Be brief.")
+    latest = memory.snapshot().rules_version
+    assert len(memory.rollback(seen[:6], by="audit")) == 2 and memory.rollback(seen) == []
+    rule = memory.get("a")
+    assert (rule.status, rule.approved, rule.revision, rule.wins) == ("enforced", False, 3, 2)
+    assert memory.get(extra.id).status == "retired"
+    assert [each.by for each in memory.versions()] == ["", "support", getpass.getuser(), "audit"]
+    assert memory.versions()[-1].version == memory.snapshot().version
+    memory.write([rule.revised("By the gate.", status="advisory")])
+    assert memory.get("a").status == "advisory"
+    memory.rollback(latest)
+    assert memory.get("a").approved and memory.get(extra.id).active
+    for version, message in [("", "at least 4"), ("zzzz", "never had")]:
+        with pytest.raises(InputError, match=message):
+            memory.rollback(version)
+
+
+@pytest.mark.parametrize(
+    ("when", "needed"),
+    [
+        ("action.args.context == 'now' && done.exists(d, d in ('a'))", 1),
+        ("action.about.id.paid", 2),
+        ("size(said) > 1", 2),
+        ("last.lowerAscii() == 'a'", 2),
+    ],
+)
+def test_a_condition_that_format_1_cannot_run_needs_format_2(when, needed):
+    assert format_for([learned("a", **REFUND | {"when": when})]) == needed
+
+
+def test_the_format_rises_only_when_it_must(tmp_path):
+    def stored():
+        with chromadb.PersistentClient(tmp_path) as client:
+            [log] = [each for each in client.list_collections() if each.name.endswith("log")]
+            marker = json.loads((tmp_path / "mpr-memory.json").read_text())
+            records = [json.loads(row["batch"]) for row in log.get()["metadatas"]]
+            return {marker["format"], log.metadata["format"]}, records
+
+    memory = memory_at(tmp_path)
+    id = memory.add(Rule(**REFUND)).id
+    formats, [record] = stored()
+    assert formats == {1} and not ANNOTATIONS & record["revisions"][0].keys()
+    memory.approve(id, effect="ask")
+    assert stored()[0] == {2}
+
+
+def test_the_format_2_sample_opens_whole(tmp_path):
+    with zipfile.ZipFile(SAMPLES / "memory-v2.zip") as sample:
+        sample.extractall(tmp_path)
+    snapshot = memory_at(tmp_path, frozen=True).snapshot()
+    [rule] = snapshot.executable
+    assert snapshot.version == "e067af40de03e75f"
+    assert (rule.effect, rule.by, rule.wins, rule.record.failed_stopped) == ("ask", "sample", 1, 3)
+    assert (len(rule.blocks), len(rule.allows), len(snapshot.marks(rule.id))) == (1, 2, 1)
