@@ -67,6 +67,19 @@ def test_the_report_is_stepped_through_and_filtered(open_report, tmp_path):
     expect(page.locator("#about")).to_contain_text("003-2")
 
 
+def test_on_a_phone_the_step_is_in_view_and_the_lists_are_whole(open_report, tmp_path):
+    page = open_report(recorded(tmp_path / "run"))
+    page.set_viewport_size({"width": 390, "height": 700})
+    page.click("nav >> text=Episodes")
+    expect(page.locator("#page")).to_be_in_viewport()
+    expect(page.locator("#steps")).to_be_hidden()
+    page.click("summary >> text=Steps")
+    page.click("#steps >> text=end")
+    expect(page.locator("#about")).to_contain_text("Outcome")
+    expect(page.locator("#steps")).to_be_hidden()
+    assert page.evaluate("document.documentElement.scrollWidth") == 390
+
+
 def test_markup_and_escapes_are_shown_as_text(open_report, tmp_path):
     page = open_report(trained(tmp_path / "run", HostileVault(1)))
     page.click("nav >> text=Episodes")

@@ -41,7 +41,7 @@ def test_a_step_explains_its_rejection_and_its_recall(run):
     text = show(run, "jade-0", "--step", 2)
     assert "proposed leave (rejected)" in text and "executed enter room 1" in text
     assert "layer rule: a learned rule" in text and 'because state.held = ""' in text
-    first = show(run, "jade-0", "--step", 1)
+    first = show(run, "jade-0", "--step", 1, "--unfold")
     assert "injected 0." in first and "near miss 0." in first
     assert 'matched: leave because state.held = ""' in first
 
@@ -125,3 +125,14 @@ def test_reading_imports_neither_langgraph_nor_chroma():
         "print([m for m in ('langgraph', 'langchain_core', 'chromadb') if m in sys.modules])"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+
+
+@pytest.mark.parametrize("changes", [{"blamed": None}, {"ungrounded": "It cites step 9."}])
+def test_a_reflection_that_blames_no_step_singles_out_none(run, changes):
+    episode = RunView(run).episode("001-1")
+    assert episode.blamed == 2
+    episode.episode["lesson"].update(changes)
+    assert episode.blamed is None
+    assert not any(
+        each.text.startswith("step 2:") for _, lines in episode.page(3) for each in lines
+    )

@@ -4,13 +4,13 @@ import sys
 from collections.abc import Iterable
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
 from mpr.cli import options as o
-from mpr.cli.output import note, print_json, say
+from mpr.cli.output import err, note, print_json, say
 from mpr.errors import InputError
 
 app = typer.Typer()
@@ -31,6 +31,7 @@ def show(
     search: Annotated[str, Option(help="List episodes whose id, task or ending has these.")] = "",
     rules: Annotated[bool, Option("--rules", help="List the rules.")] = False,
     rule: Annotated[str | None, Option(help="One rule, its history and where it acted.")] = None,
+    unfold: Annotated[bool, Option("--unfold", help="Add the routine detail.")] = False,
     json: o.Json = False,
 ) -> None:
     """Print a run, an episode or a rule as plain text or JSON."""
@@ -42,9 +43,10 @@ def show(
     if (episode is not None) + rules + (rule is not None) > 1:
         raise InputError("Name an episode, --rules or --rule, but only one of them.")
     view = RunView(run)
+    result: Any
     if episode is not None:
         chosen = (view.episode(episode), step, prompts)
-        result = (data.episode_json if json else plain.episode_text)(*chosen)
+        result = data.episode_json(*chosen) if json else plain.episode_text(*chosen, unfold)
     elif rule is not None:
         result = (data.rule_json if json else plain.rule_text)(view, view.rule(rule))
     elif rules:
@@ -120,7 +122,8 @@ def fork(
     flags = {"model": model, "base_url": base_url, "env": env, "data": data}
     fork_spec = fork_spec_of(view.run, flags | {"max_tokens": max_tokens})
     if fork_spec.unvouched and not yes:
-        _confirm(fork_spec.unvouched)
+        what = f"On the run folder's word alone, this would {', and '.join(fork_spec.unvouched)}."
+        _confirm(what, "Name it yourself with that flag, or pass --yes.")
     result = RunView(
         Fork(view.run, original.id, step, action, without or (), added).play_as(fork_spec, out)
     )
@@ -134,6 +137,51 @@ def fork(
         note(f"\nSee them side by side: mpr debug {result.run.path}")
     if not result.summary.complete:
         note(f"Error: the fork is incomplete. {result.summary.stop}")
+        raise typer.Exit(1)
+
+
+@app.command()
+def why(
+    run: Run,
+    episode: Annotated[str, Argument(help=EPISODE)],
+    max_forks: Annotated[int, Option(min=1, help="Play at most this many forks.")] = 60,
+    model: Annotated[str | None, Option(help="The actor. Default: the run's.")] = None,
+    base_url: o.BaseUrl = None,
+    env: o.Env = None,
+    data: o.Data = None,
+    max_tokens: o.MaxTokens = None,
+    yes: Annotated[
+        bool, Option("--yes", help="Agree to model calls, and trust the code that RUN names.")
+    ] = False,
+    json: o.Json = False,
+) -> None:
+    """Find the rule that lost an episode, by forking it without each rule that acted."""
+    from mpr.debugger.plain import finding_text
+    from mpr.debugger.run_view import RunView
+    from mpr.runs.fork_spec import fork_spec_of
+    from mpr.runs.replayer import Replayer
+    from mpr.runs.why import Experiment
+
+    view = RunView(run)
+    lost = view.episode(episode)
+    experiment = Experiment(view.run, lost.id, max_forks)
+    flags = {"model": model, "base_url": base_url, "env": env, "data": data}
+    fork_spec = fork_spec_of(view.run, flags | {"max_tokens": max_tokens})
+    if (deeds := experiment.deeds(fork_spec)) and not yes:
+        _confirm(f"This would {', and '.join(deeds)}.", "Pass --yes to agree.")
+    with err.status("Opening the environment") as status:
+        finding = experiment.conduct(
+            Replayer.of(lost.episode, fork_spec),
+            lambda number: status.update(f"Playing fork {number} of at most {max_forks}"),
+        )
+    if json:
+        print_json(finding)
+    else:
+        _print(finding_text(view.episode(lost.id)))
+        if finding["fork"]:
+            note(f"\nSee the winning fork beside the original: mpr debug {finding['fork']}")
+    if finding["stop"]:
+        note(f"Error: the experiment is incomplete. {finding['stop']}")
         raise typer.Exit(1)
 
 
@@ -180,9 +228,8 @@ def _print(lines: Iterable[str]) -> None:
         print(each)
 
 
-def _confirm(deeds: list[str]) -> None:
-    what = f"On the run folder's word alone, this would {', and '.join(deeds)}."
+def _confirm(what: str, fix: str) -> None:
     if not sys.stdin.isatty():
-        raise InputError(f"{what} Name it yourself with that flag, or pass --yes.")
+        raise InputError(f"{what} {fix}")
     note(what)
     typer.confirm("Go on?", abort=True, err=True)

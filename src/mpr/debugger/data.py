@@ -18,6 +18,7 @@ def episode_json(view: EpisodeView, step: int | None, prompts: bool) -> Json:
     pages = range(1, view.end + 1) if step is None else [view.check(step)]
     result: Json = {**view.episode, "decisions": view.decisions}
     result["steps"] = [{"step": n, **view.steps[n - 1]} for n in pages if n <= len(view.steps)]
+    result |= {"blocked": [each._asdict() for each in view.blocks], "why": view.finding}
     if prompts:
         result["prompts"] = [
             {"step": page, "role": call["role"], "messages": messages, "reply": call["reply"]}

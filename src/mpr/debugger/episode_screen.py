@@ -15,6 +15,7 @@ from mpr.debugger.lines import OUTCOME_TONES, count, ending, line, section
 from mpr.debugger.rule_screen import RuleScreen
 from mpr.debugger.run_view import RunView
 from mpr.debugger.screens import Choice, Page, View
+from mpr.debugger.why_screen import WhyScreen
 from mpr.debugger.widgets import STYLES, Pane, Picker, cell
 
 Side = tuple[RunView, EpisodeView]
@@ -28,6 +29,7 @@ class EpisodeScreen(View):
         Binding("L", "switch(1)", show=False),
         Binding("p", "prompt", "prompt"),
         Binding("w", "why", "why"),
+        Binding("x", "experiment", show=False),
         Binding("B", "blamed", show=False),
         Binding("r", "rules", "rules"),
         Binding("c", "compare", "compare"),
@@ -86,10 +88,18 @@ class EpisodeScreen(View):
         self.picker.go(self.episode.end - 1)
 
     def action_blamed(self) -> None:
-        if (lesson := self.episode.episode["lesson"]) and lesson["blamed"]:
-            self.picker.go(lesson["blamed"] - 1)
+        if step := self.episode.blamed:
+            self.picker.go(step - 1)
         else:
-            self.tell("No reflection blames a step of this episode.")
+            self.tell("No experiment or reflection blames a single step of this episode.")
+
+    def action_experiment(self) -> None:
+        def ended(found: bool | None) -> None:
+            if found:
+                self.episode.reread()
+                self.action_why()
+
+        self.app.push_screen(WhyScreen(self.episode), ended)
 
     def action_rules(self) -> None:
         open_rules(self, self.view, self.episode.rules_on(self.page))
@@ -100,6 +110,10 @@ class EpisodeScreen(View):
         rows = [row for row in same if row["id"] != own["id"]]
         if original := view.original():
             self._beside(original)
+        elif (fork := view.winning_fork(self.episode)) and (
+            not rows or self.page == self.episode.end
+        ):
+            self.app.push_screen(CompareScreen((view, self.episode), fork))
         elif len(rows) == 1:
             self.attempt(lambda: self._beside((view, view.episode(rows[0]["id"]))))
         elif rows:

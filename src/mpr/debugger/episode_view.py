@@ -1,6 +1,8 @@
 """An episode as pages: one for each step, and a last one for its outcome and its lesson."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
 from itertools import zip_longest
 
@@ -18,12 +20,15 @@ from mpr.debugger.lines import (
     spent,
 )
 from mpr.debugger.step_view import StepView, exchange, had_no_effect
+from mpr.debugger.why_view import Block, block_lines, blocks_in, finding_lines, signal_lines
 from mpr.errors import InputError
 from mpr.memory.rules.facts import Situation, goal_of
 from mpr.records import Call, Decision, Edit, Message, Try, calls_of, prompts_of
+from mpr.runs.findings import Cause, Finding, read_finding
 from mpr.runs.folder import Run, row_of
 from mpr.text import one_line
 
+ROUTINE_FIRINGS = 5
 TROUBLES = {
     "loop": "loop",
     "no_effect": "no effect",
@@ -78,7 +83,9 @@ class EpisodeView:
         step = self.steps[page - 1] if page <= len(self.steps) else None
         situation = self._situations[min(page - 1, len(self.steps))]
         recall = step["recall"] if step else None
-        return StepView(situation, self.episode["rules"], recall, self._tries(page), step)
+        rules = self.episode["rules"]
+        cause = self._cause["rule"] if self._cause else None
+        return StepView(situation, rules, recall, self._tries(page), step, self._routine, cause)
 
     def prompts(self, page: int) -> list[Section]:
         return [exchange(call, prompt) for call, prompt in self.calls(page)]
@@ -94,6 +101,26 @@ class EpisodeView:
     @property
     def decisions(self) -> list[Decision]:
         return list(self.run.commits.get(self.id, {}).get("decisions", ()))
+
+    @cached_property
+    def finding(self) -> Finding | None:
+        return read_finding(self.run, self.episode) if self.episode["outcome"] == "lost" else None
+
+    @cached_property
+    def blocks(self) -> list[Block]:
+        if self.episode["outcome"] != "lost":
+            return []
+        return blocks_in(self.episode, [self.step(page) for page in range(1, self.end)])
+
+    @property
+    def blamed(self) -> int | None:
+        """The step that the experiment or the reflection singles out, if either does."""
+        return cause["step"] if (cause := self._cause) else self._reflected_on
+
+    def reread(self) -> None:
+        """After an experiment."""
+        for name in ("finding", "_routine"):
+            self.__dict__.pop(name, None)
 
     def rules_on(self, page: int) -> list[str]:
         ids = (each.rule for part in self.page(page) for each in part.lines if each.rule)
@@ -125,6 +152,26 @@ class EpisodeView:
         return next((n for n, (a, b) in enumerate(zip_longest(*moves), 1) if a != b), None)
 
     @cached_property
+    def _routine(self) -> set[str]:
+        rules = self.episode["rules"]
+        fired = Counter(id_ for step in self.steps for id_ in step["fired"] if id_ in rules)
+        often = max(ROUTINE_FIRINGS, len(self.steps) / 3)
+        ids = {id_ for id_, n in fired.items() if n >= often and rules[id_]["effect"] == "forbid"}
+        return ids - {self._cause["rule"]} if self._cause else ids
+
+    @property
+    def _cause(self) -> Cause | None:
+        with suppress(InputError):
+            return next(iter(self.finding["causes"]), None) if self.finding else None
+        return None
+
+    @property
+    def _reflected_on(self) -> int | None:
+        lesson = self.episode["lesson"]
+        step = lesson["blamed"] if lesson and not lesson["ungrounded"] else None
+        return step if step and 1 <= step < self.end else None
+
+    @cached_property
     def _prompts(self) -> dict[int, list[Message]]:
         calls = calls_of(self.episode)
         return dict(zip(map(id, calls), prompts_of(calls), strict=True))
@@ -136,21 +183,33 @@ class EpisodeView:
 
     def _outcome(self) -> list[Section]:
         lesson = self.episode["lesson"]
-        signals = [
-            line(f"step {each['step']}", f"{each['kind'].replace('_', ' ')}: {each['detail']}")
-            for each in self.episode["signals"]
-        ]
         proposals = [each for edit in lesson["edits"] for each in _edit(edit)] if lesson else []
         proposals += (
             [line("malformed", each, "bad") for each in lesson["problems"]] if lesson else []
         )
         return filled(
-            section("Episode", self._facts()),
-            section("Signals", signals),
+            section("Why", self.why()),
             section("Reflection", self._reflection()),
+            section("Blocked", block_lines(self.episode, self.blocks, self._cause)),
+            section("Signals", signal_lines(self.episode, self.blocks)),
             section("Proposal", proposals),
             section("Gate", decision_lines(self.decisions)),
+            section("Episode", self._facts()),
         )
+
+    def why(self) -> Iterator[Line]:
+        try:
+            finding = self.finding
+        except InputError as error:
+            yield line("experiment", error, "warn")
+            return
+        episode = self.episode
+        untold = not episode["lesson"] and self.run.header["source"].get("environment")
+        if finding:
+            yield from finding_lines(episode, finding)
+        elif episode["outcome"] == "lost" and episode["rules"] and untold:
+            untested = "Not tested yet. `mpr why`, or x in the app, forks it without each rule."
+            yield line("experiment", untested, "dim")
 
     def _facts(self) -> Iterator[Line]:
         episode = self.episode
@@ -168,9 +227,10 @@ class EpisodeView:
     def _reflection(self) -> Iterator[Line]:
         if (lesson := self.episode["lesson"]) is None:
             return
-        if blamed := lesson["blamed"]:
-            action = self.entry(blamed).text if 1 <= blamed < self.end else "(no such step)"
-            yield line("blamed", f"step {blamed}: {action}", "strong")
+        if blamed := self._reflected_on:
+            yield line("blamed", f"step {blamed}: {self.entry(blamed).text}", "strong")
+        elif not lesson["ungrounded"]:
+            yield line("blamed", "no single step", "dim")
         yield line("reflection", lesson["reflection"])
         if lesson["ungrounded"]:
             yield line("ungrounded", f"{lesson['ungrounded']} So it yields no rule.", "bad")

@@ -18,6 +18,8 @@ class Line(NamedTuple):
     tone: Tone
     rule: str
     """The rule that it speaks of, for views that can lead there."""
+    folded: bool = False
+    """Routine detail, which is shown only on request."""
 
 
 class Section(NamedTuple):
@@ -27,6 +29,15 @@ class Section(NamedTuple):
 
 def line(label: str, text: object, tone: Tone = "", rule: str | None = None) -> Line:
     return Line(one_line(label), printable(str(text)).strip("\n"), tone, rule or "")
+
+
+def folded(lines: Iterable[Line]) -> list[Line]:
+    return [each._replace(folded=True) for each in lines]
+
+
+def visible(lines: Iterable[Line], unfolded: bool) -> list[Line]:
+    """A line labelled `folded` stands in for the folded ones."""
+    return [each for each in lines if not (each.label == "folded" if unfolded else each.folded)]
 
 
 def section(title: str, lines: Iterable[Line]) -> Section:
@@ -39,6 +50,11 @@ def filled(*sections: Section) -> list[Section]:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def steps_named(steps: list[int]) -> str:
+    listed = ", ".join(map(str, steps[:6])) + (", …" if len(steps) > 6 else "")
+    return f"{'steps' if len(steps) > 1 else 'step'} {listed}"
 
 
 def ending(outcome: str, stop: str) -> str:

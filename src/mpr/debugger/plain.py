@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import zip_longest
 
 from mpr.debugger.episode_view import EpisodeView
-from mpr.debugger.lines import Section, count, ending, line, logic, section
+from mpr.debugger.lines import Section, count, ending, line, logic, section, visible
 from mpr.debugger.rule_view import RuleView, use_line
 from mpr.debugger.run_view import RunView
 from mpr.runs.folder import Row
@@ -14,10 +14,10 @@ LABEL = 14
 MAX_COLUMN = 48
 
 
-def sections_text(sections: Iterable[Section]) -> Iterator[str]:
+def sections_text(sections: Iterable[Section], unfolded: bool = False) -> Iterator[str]:
     for title, lines in sections:
         yield title
-        for each in lines:
+        for each in visible(lines, unfolded):
             for index, part in enumerate(each.text.split("\n")):
                 yield f"  {'' if index else each.label:<{LABEL - 1}} {part}".rstrip()
 
@@ -33,15 +33,22 @@ def run_text(view: RunView, rows: Sequence[Row]) -> Iterator[str]:
     yield from _columns([header, *cells]) if rows else ["No episode to list."]
 
 
-def episode_text(view: EpisodeView, step: int | None, prompts: bool) -> Iterator[str]:
+def episode_text(
+    view: EpisodeView, step: int | None, prompts: bool, unfolded: bool
+) -> Iterator[str]:
     yield f"{view.name}: {view.goal}"
     for page in range(1, view.end + 1) if step is None else [view.check(step)]:
         yield f"\n== {view.title(page)}"
         # In a whole episode, what a step saw is the result just above it.
         repeated = "Saw" if step is None and page > 1 else None
-        yield from sections_text(each for each in view.page(page) if each.title != repeated)
+        parts = (each for each in view.page(page) if each.title != repeated)
+        yield from sections_text(parts, unfolded)
         if prompts:
             yield from sections_text(view.prompts(page))
+
+
+def finding_text(view: EpisodeView) -> Iterator[str]:
+    return sections_text([section(f"{view.name}: {view.goal}", view.why())])
 
 
 def rules_text(view: RunView) -> Iterator[str]:

@@ -5,7 +5,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from mpr.debugger.lines import Line, Section, Tone, count, filled, line, logic, section, sparkline
+from mpr.debugger.lines import (
+    Line,
+    Section,
+    Tone,
+    count,
+    filled,
+    line,
+    logic,
+    section,
+    sparkline,
+    steps_named,
+)
 from mpr.records import Episode
 from mpr.rule import StoredRule
 from mpr.runs.folder import Run
@@ -118,10 +129,8 @@ def uses_in(episode: Episode) -> Iterator[tuple[str, Use]]:
 
 
 def use_line(use: Use, run: Run) -> Line:
-    row, steps = run.rows[use.episode], sorted(set(use.steps))
-    where = ", ".join(map(str, steps[:6])) + (", …" if len(steps) > 6 else "")
-    noun = "steps" if len(steps) > 1 else "step"
-    return line(use.how, f"{use.episode} ({row['outcome']}), {noun} {where}")
+    where = steps_named(sorted(set(use.steps)))
+    return line(use.how, f"{use.episode} ({run.rows[use.episode]['outcome']}), {where}")
 
 
 def _totals(uses: list[Use] | None) -> Iterator[Line]:

@@ -12,6 +12,7 @@ from mpr.debugger.episode_view import EpisodeView, decision_lines
 from mpr.debugger.lines import Line, Section, count, filled, line, section, sparkline, spent
 from mpr.debugger.rule_view import RuleView, Use, rule_views, uses_in
 from mpr.errors import InputError
+from mpr.runs.findings import WINNER, home_of
 from mpr.runs.folder import Row, Run
 from mpr.runs.summary import Summary, summarize
 from mpr.text import one_line
@@ -106,6 +107,14 @@ class RunView:
                 with suppress(InputError):
                     if (view := RunView(path)).run.header["id"] == parent["id"]:
                         return view, view.episode(parent["episode"])
+        return None
+
+    def winning_fork(self, episode: EpisodeView) -> "tuple[RunView, EpisodeView] | None":
+        """The fork that an experiment on the episode won with, if its folder is still there."""
+        with suppress(InputError):
+            if episode.finding:
+                view = RunView(home_of(self.run, episode.id) / WINNER)
+                return view, view.episode(next(iter(view.run.rows), ""))
         return None
 
     def headline(self) -> str:

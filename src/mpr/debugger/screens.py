@@ -17,6 +17,7 @@ from mpr.text import printable
 KEYS = {
     "Everywhere": {
         "j k": "scroll the details; space and b scroll by a page",
+        "u": "unfold routine detail, or fold it again",
         "g G": "first and last row",
         "Esc": "back",
         "q": "quit",
@@ -33,8 +34,9 @@ KEYS = {
         "H L": "previous and next episode",
         "n N": "next and previous trouble: loop, no effect, rejection, unreadable reply",
         "p": "the exact prompt and the raw reply",
-        "w": "why it ended: signals, reflection, proposal and the gate's decision",
-        "B": "the step that the reflection blames",
+        "w": "why it ended: the experiment's finding, the reflection, and what was blocked",
+        "x": "experiment: fork without each rule that acted, to find the one that lost it",
+        "B": "the step that the experiment or the reflection blames",
         "r": "the rules, at the first one of this step",
         "c": "compare with another attempt, or a fork with its original",
         "f": "fork from this step",
@@ -53,6 +55,7 @@ class View(Screen[None]):
         Binding("k", "scroll_panes(-2)", show=False),
         Binding("space", "scroll_panes(12)", show=False),
         Binding("b", "scroll_panes(-12)", show=False),
+        Binding("u", "unfold", show=False),
         Binding("h", "sideways(-1)", show=False),
         Binding("l", "sideways(1)", show=False),
         Binding("question_mark", "help", "help"),
@@ -94,6 +97,11 @@ class View(Screen[None]):
     def action_scroll_panes(self, rows: int) -> None:
         for pane in self.query(Pane):
             pane.scroll_relative(y=rows, animate=False)
+
+    def action_unfold(self) -> None:
+        for pane in self.query(Pane):
+            pane.unfolded = not pane.unfolded
+            pane.redraw()
 
     def action_help(self) -> None:
         self.app.push_screen(Page("Keys", HELP))

@@ -1,10 +1,22 @@
 """One step: what the agent saw, what it recalled, what it proposed and what the guard did."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
-from mpr.debugger.lines import Line, Section, Tone, count, filled, line, logic, section, spent
+from mpr.debugger.lines import (
+    Line,
+    Section,
+    Tone,
+    count,
+    filled,
+    folded,
+    line,
+    logic,
+    section,
+    spent,
+)
 from mpr.errors import InputError
 from mpr.memory.rules.facts import Situation
 from mpr.records import Call, Json, Message, Recall, Shown, Step, Try, add_usage
@@ -33,6 +45,10 @@ class StepView:
     tries: Sequence[Try]
     step: Step | None = None
     """None until an action is executed."""
+    routine: Collection[str] = ()
+    """Rules that fire so often in this episode that one more firing is no news."""
+    cause: str | None = None
+    """The rule that an experiment blames for the loss."""
 
     def sections(self) -> list[Section]:
         return filled(
@@ -55,6 +71,22 @@ class StepView:
             yield from _facts(found[1])
         if note:
             yield line("", note, "dim")
+
+    def blocker(self, action: str) -> str | None:
+        """The rule that took an offered action out of the choice, if one did."""
+        allowed = self.step and self.step["allowed"]
+        if self.step is None or allowed is None or action in allowed:
+            return None
+        from mpr.memory.rules.conditions import applies
+
+        # They are recorded in the order in which they acted, and a `prefer` acts last.
+        for id_ in self.step["fired"]:
+            if shown := self.rules.get(id_):
+                with suppress(InputError):
+                    prefers = shown["effect"] == "prefer"
+                    if prefers or applies(_runnable(shown), self.situation, action):
+                        return id_
+        return None
 
     def _stated(self, label: str, id_: str, tone: Tone) -> Iterator[Line]:
         yield from self.rule_lines(label, id_, tone)
@@ -117,8 +149,15 @@ class StepView:
 
     def _acting(self, step: Step, told: set[str]) -> Iterator[Line]:
         # A `prefer` acts last and says the most about the choice, so it is shown first.
-        for id_ in (id_ for id_ in reversed(step["fired"]) if id_ not in told):
-            yield from self.explained("fired", id_, "warn")
+        fired = [id_ for id_ in reversed(step["fired"]) if id_ not in told]
+        routine = [id_ for id_ in fired if id_ in self.routine]
+        for id_ in sorted(fired, key=lambda id_: (id_ != self.cause, id_ in routine)):
+            lines = self.explained("fired", id_, "warn")
+            yield from folded(lines) if id_ in routine else lines
+        if routine:
+            names = dict.fromkeys(self.rules[id_]["action"] or "any action" for id_ in routine)
+            about = f"{count(len(routine), 'routine rule')} fired, on {', '.join(names)}"
+            yield line("folded", about, "dim")
         for id_ in step["yielded"]:
             note = "Your choice came first." if step["by"] == "user" else "It left no action."
             yield from self.explained("overridden", id_, "warn", note)
@@ -144,8 +183,7 @@ class StepView:
         # CEL takes a third of the time to open a run, if it is imported up front.
         from mpr.memory.rules.conditions import applies, condition, matching
 
-        rule = Rule.model_construct(text="", action=shown["action"], when=shown["when"])
-        situation = self.situation
+        rule, situation = _runnable(shown), self.situation
         taken = [self.step["action"]] if self.step else []
         try:
             matches = [action for action in taken if applies(rule, situation, action)]
@@ -173,6 +211,10 @@ def exchange(call: Call, prompt: Sequence[Message]) -> Section:
 def listing(actions: Sequence[str]) -> str:
     more = f" · and {len(actions) - MAX_LISTED} more" if len(actions) > MAX_LISTED else ""
     return " · ".join(actions[:MAX_LISTED]) + more
+
+
+def _runnable(shown: Shown) -> Rule:
+    return Rule.model_construct(text="", action=shown["action"], when=shown["when"])
 
 
 def _cost(calls: Sequence[Call]) -> str:

@@ -16,7 +16,7 @@ from textual.scroll_view import ScrollView
 from textual.strip import Strip
 from textual.widgets import Static
 
-from mpr.debugger.lines import Section
+from mpr.debugger.lines import Section, visible
 
 STYLES = {
     "": "",
@@ -114,15 +114,19 @@ class Pane(VerticalScroll, can_focus=False):
 
     BORDER_TITLE = "j k scroll"
     sections: Sequence[Section] = ()
+    unfolded = False
 
     def compose(self) -> ComposeResult:
         yield Static(self._drawn())
 
     def show(self, sections: Sequence[Section]) -> None:
         self.sections = sections
+        self.redraw()
+        self.scroll_home(animate=False, immediate=True)
+
+    def redraw(self) -> None:
         for body in self.query(Static):
             body.update(self._drawn())
-        self.scroll_home(animate=False, immediate=True)
 
     def _drawn(self) -> Group:
         parts: list[Text | Table] = []
@@ -131,7 +135,8 @@ class Pane(VerticalScroll, can_focus=False):
             table = Table.grid(padding=(0, 1))
             table.add_column(width=min(width, 16), justify="right", style=STYLES["dim"])
             table.add_column(overflow="fold")
-            for each in lines:
-                table.add_row(Text(each.label), Text(each.text, STYLES[each.tone]))
+            for each in visible(lines, self.unfolded):
+                hint = " (u unfolds)" if each.label == "folded" else ""
+                table.add_row(Text(each.label), Text(each.text + hint, STYLES[each.tone]))
             parts += [Text(title, HEADING), table]
         return Group(*parts)

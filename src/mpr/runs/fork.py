@@ -7,12 +7,11 @@ from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
-from langchain_core.embeddings import DeterministicFakeEmbedding, Embeddings
+from langchain_core.embeddings import Embeddings
 
 from mpr.environment import Environment, Task
 from mpr.environments.loading import EnvironmentSpec
 from mpr.errors import InputError
-from mpr.memory.recall.embedding import open_embeddings
 from mpr.memory.rules.conditions import check_rule
 from mpr.memory.rules.facts import Situation, Vocabulary
 from mpr.memory.rules.guard import Guard
@@ -20,7 +19,6 @@ from mpr.memory.rules.power import policy_for
 from mpr.memory.store import curation
 from mpr.memory.store.memory import RuleMemory
 from mpr.models.budget import Budget
-from mpr.models.lexical import CHOOSERS
 from mpr.nodes.commit import with_lesson
 from mpr.nodes.context import Context
 from mpr.nodes.state import Job
@@ -30,11 +28,31 @@ from mpr.runs.folder import Header, Run
 from mpr.runs.fork_spec import ForkSpec
 from mpr.runs.journal import RunJournal, new_header
 from mpr.runs.players import LocalPlayer
+from mpr.runs.replayer import Replayer
 from mpr.settings import Settings
-from mpr.spec import AgentSpec, Model, name_of
+from mpr.spec import Model
 from mpr.text import one_line
 
 SWITCHED_OFF = "Switched off for this fork."
+
+
+@dataclass(frozen=True)
+class Branch:
+    """A fork that has been played."""
+
+    header: Header
+    episode: Episode
+    rules: Sequence[StoredRule]
+
+    def save(self, out: Path) -> Path:
+        episode = self.episode
+        with RunJournal(out, self.header) as journal:
+            revisions = [rule.model_dump(mode="json") for rule in self.rules]
+            journal.append({"type": "rules", "version": episode["memory"], "revisions": revisions})
+            journal.add_episode(episode)
+            stop = episode["stop"] * (episode["outcome"] == "error")
+            journal.append({"type": "end", "stop": stop})
+        return out
 
 
 @dataclass(frozen=True)
@@ -48,6 +66,7 @@ class Fork:
     without: Sequence[str] = ()
     """Ids of rules to switch off, or their first characters."""
     add: Sequence[Rule] = ()
+    seed: int | None = None
 
     def play_as(
         self,
@@ -55,12 +74,7 @@ class Fork:
         out: Path | None = None,
         on_step: Callable[[], None] | None = None,
     ) -> Path:
-        config = fork_spec.config
-        budget, embeddings = (
-            Budget(config.max_tokens, config.max_cost),
-            open_embeddings(config.embedder),
-        )
-        return self.play(fork_spec.environment, fork_spec.actor, out, embeddings, budget, on_step)
+        return self._record(lambda original: Replayer.of(original, fork_spec, on_step), out)
 
     def play(
         self,
@@ -71,22 +85,20 @@ class Fork:
         budget: Budget | None = None,
         on_step: Callable[[], None] | None = None,
     ) -> Path:
-        """Write the fork as a new run, and say where. The real memory is never opened."""
+        """Write the fork as a new run, and say where."""
+        means = (environment, actor, embeddings, budget, on_step)
+        return self._record(lambda original: Replayer(original, *means), out)
+
+    def branch(self, replayer: Replayer) -> Branch:
+        """Play the fork, and write nothing."""
         original = self.run.episode(self.episode)
-        past, out = self._past(original), self._folder(out)
-        # `learn` stays, since it decides what a retry enforces. Nobody commits a fork's job.
-        settings = Settings().but(**original["settings"]).but(reflect=False)
-        rules = self.run.rules(before=self.episode)
-        in_play = [*(rule for rule in rules.values() if rule.active), *(settings.only or ())]
+        past, rules = self._past(original), self.run.rules(before=self.episode)
+        context, memory = replayer.with_rules(rules.values())
+        in_play = [*(r for r in rules.values() if r.active), *(context.settings.only or ())]
         off = [_find(start, in_play) for start in self.without]
-        if name_of(actor) in CHOOSERS or not settings.guidance:
-            embeddings = DeterministicFakeEmbedding(size=2)  # Nothing is recalled: load no model.
-        memory = RuleMemory(None, embeddings=embeddings)
-        memory.write(list(rules.values()))
-        spec = AgentSpec(environment, {"actor": actor}, memory, settings)
-        context = Context.open(spec, budget)
-        _check_environment(context, original)
         changed, settings = self._change_rules(context, memory, original, off)
+        if self.seed is not None:
+            settings = settings.but(seed=self.seed)
 
         job = Job(task=original["task"], attempt=original["attempt"], steps=past)
         job["settings"], job["lessons"] = settings.as_json(), self._lessons(original)
@@ -94,16 +106,15 @@ class Fork:
             job["action"] = _checked_action(self.action, context, settings, original, past)
         header = self._header(context, original, settings, changed)
         job["id"] = f"{header['id']}-fork"
-        episode = LocalPlayer(context, on_step=on_step).play(job)
+        episode = LocalPlayer(context, on_step=replayer.on_step).play(job)
         episode["rules"] = original["rules"] | episode["rules"]
-        with RunJournal(out, header) as journal:
-            revisions = [rule.model_dump(mode="json") for rule in (*rules.values(), *changed)]
-            journal.append({"type": "rules", "version": episode["memory"], "revisions": revisions})
-            journal.add_episode(episode)
-            journal.append(
-                {"type": "end", "stop": episode["stop"] * (episode["outcome"] == "error")}
-            )
-        return out
+        return Branch(header, episode, [*rules.values(), *changed])
+
+    def _record(self, open_: Callable[[Episode], Replayer], out: Path | None) -> Path:
+        original = self.run.episode(self.episode)
+        self._past(original)  # A wrong step is refused before a model is loaded.
+        out = self._folder(out)
+        return self.branch(open_(original)).save(out)
 
     def _past(self, original: Episode) -> list[Step]:
         last = last_step(original)
@@ -122,9 +133,7 @@ class Fork:
         taken = out.exists() and (not out.is_dir() or any(out.iterdir()))
         if taken or out.resolve().is_relative_to(home):
             raise InputError(f"A fork cannot go in {out}. Name a new folder outside the run.")
-        # Said now, and not after the model has been paid.
-        if not os.access(next(filter(Path.exists, out.resolve().parents)), os.W_OK):
-            raise InputError(f"Cannot write to {out}. Name another folder with --out.")
+        require_writable(out, "Name another folder with --out.")
         return out
 
     def _change_rules(
@@ -219,21 +228,10 @@ def _find(start: str, rules: Sequence[StoredRule]) -> StoredRule:
     return next(iter(found.values()))
 
 
-def _check_environment(context: Context, original: Episode) -> None:
-    name, task = context.traits.name, original["task"]
-    if not context.traits.replay_safe:
-        raise InputError(
-            f"{name} is not replay-safe, so a fork could repeat what must happen once. "
-            "Set `replay_safe = True` on it if playing a task again is harmless."
-        )
-    fix = "Name the run's own --env and --data."
-    if task not in context.task_ids:
-        raise InputError(f"{context.traits.label or name} has no task `{task}`. {fix}")
-    start = context.sessions.start("check", task)
-    context.sessions.close("check")
-    # An episode whose environment failed to open has no start.
-    if original["start"]["text"] not in ("", start["text"]):
-        raise InputError(f"`{task}` now starts differently from the recorded episode. {fix}")
+def require_writable(folder: Path, fix: str) -> None:
+    """Said at once, and not after a model has been paid."""
+    if not os.access(next(filter(Path.exists, folder.resolve().parents)), os.W_OK):
+        raise InputError(f"Cannot write to {folder}. {fix}")
 
 
 def _checked_action(

@@ -27,12 +27,23 @@ function link(href, className, ...children) {
 function sections(packed) {
   return packed.flatMap(([title, numbers]) => {
     const list = make("dl", "");
-    for (const [label, text, tone, rule] of numbers.map((number) => run.lines[number])) {
-      const value = rules.has(rule) ? link(address("rules", rule), "", text) : text;
-      list.append(make("dt", "", label), make("dd", tone, value));
+    for (const [label, text, tone, rule, folded] of numbers.map((number) => run.lines[number])) {
+      let value = rules.has(rule) ? link(address("rules", rule), "", text) : text;
+      if (label === "folded") {
+        value = make("button", "unfold", text);
+        value.addEventListener("click", () => list.classList.add("unfolded"));
+      }
+      const fold = label === "folded" ? "stand-in" : folded ? "folded" : "";
+      list.append(make("dt", fold, label), make("dd", `${tone} ${fold}`, value));
     }
     return [make("h3", "", title), list];
   });
+}
+
+// On a narrow screen the lists stay shut until they are wanted, so that what was chosen is in view.
+const narrow = matchMedia("(max-width: 900px)");
+function shutLists() {
+  for (const each of document.querySelectorAll(".chooser")) each.open = !narrow.matches;
 }
 
 // Marks the link to `href` in a list, and scrolls that list alone to it.
@@ -175,6 +186,8 @@ function route() {
   const tab = ["episodes", "rules"].includes(parts[0]) ? parts[0] : "overview";
   for (const each of document.querySelectorAll("main")) each.hidden = each.id !== `${tab}-tab`;
   mark(document.querySelector("nav"), `#${tab}`);
+  shutLists();
+  if (narrow.matches) scrollTo(0, 0);
   if (tab === "episodes") showEpisode(parts[1], parts[2]);
   if (tab === "rules") showRule(parts[1]);
 }
@@ -191,6 +204,7 @@ const ACTIONS = {
   previous: () => go(here.episode, here.page - 1),
   next: () => go(here.episode, here.page + 1),
   trouble: () => go(here.episode, troubles().find((n) => n > here.page) ?? troubles()[0] ?? here.page),
+  why: () => go(here.episode, here.episode.pages.length),
   prompt: () => {
     here.prompt = !here.prompt;
     showEpisode();
@@ -198,7 +212,7 @@ const ACTIONS = {
 };
 const KEYS = {
   ArrowLeft: ACTIONS.previous, h: ACTIONS.previous, ArrowRight: ACTIONS.next, l: ACTIONS.next,
-  n: ACTIONS.trouble, p: ACTIONS.prompt, H: () => neighbour(-1), L: () => neighbour(1),
+  n: ACTIONS.trouble, w: ACTIONS.why, p: ACTIONS.prompt, H: () => neighbour(-1), L: () => neighbour(1),
 };
 
 for (const [id, action] of Object.entries(ACTIONS)) byId(id).addEventListener("click", action);
@@ -209,6 +223,7 @@ document.addEventListener("keydown", (event) => {
   if (!busy && here.episode && !byId("episodes-tab").hidden) KEYS[event.key]?.();
 });
 window.addEventListener("hashchange", route);
+narrow.addEventListener("change", shutLists);
 showOverview();
 listEpisodes();
 listRules();
