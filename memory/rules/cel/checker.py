@@ -86,7 +86,9 @@ def _shape(node: Node, scope: dict[int, Shape]) -> Shape:
         return _BOOL
     if node.op == "?":
         _truth(node.args[0], scope, "What comes before ?")
-        return union([_shape(arg, scope) for arg in node.args[1:]])
+        # A literal here is a fallback, which may well lie outside an enum.
+        either = union([_shape(arg, scope) for arg in node.args[1:]])
+        return [{"type": one["type"]} if "x-literal" in one else one for one in either]
     if node.op == "bind":
         return _shape(node.args[1], scope | {node.value: _shape(node.args[0], scope)})
     if node.op in LOOPS:

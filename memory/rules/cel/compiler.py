@@ -7,11 +7,11 @@ from mpr.memory.rules.cel import operations
 from mpr.memory.rules.cel.operations import Code, failure, misused
 from mpr.memory.rules.cel.scanner import LOOPS
 from mpr.memory.rules.cel.tree import Node
-from mpr.memory.rules.cel.values import BUDGET, SPENT, Run, Unknown, kind
+from mpr.memory.rules.cel.values import BUDGET, SPENT, Run, Unknown, kind, size
 
 _UNSET = object()
-_PRICES = {"call": 170, "has": 300, "index": 1500, "list": 400, "dict": 1500, "?": 100, "bind": 100}
-_LEAF, _FIELD, _LOGIC, _PASS, _LOOP = 60, 90, 130, 80, 900
+_PRICES = {"call": 150, "has": 300, "index": 1500, "list": 400, "dict": 1500, "?": 100, "bind": 100}
+_LEAF, _FIELD, _LOGIC, _PART, _PASS, _LOOP = 50, 80, 70, 40, 80, 1000
 
 
 class _Compiled(NamedTuple):
@@ -87,7 +87,9 @@ class _Compiler:
 
     def _fields(self, node: Node, loops: tuple[_Loop, ...]) -> _Compiled:
         base, selections = node.chain()
-        price = _FIELD * len(selections) + (_LEAF if selections[1:] else 0)
+        price = _FIELD * len(selections) + (
+            _PASS if len(selections) > (2 if base.value else 1) else 0
+        )
         if base.op == "variable":
             return _Compiled(operations.fields(base.value, selections), price)
         start = self.compile(base, loops)
@@ -147,9 +149,8 @@ def _map(run: Run, keys: list[Any], values: list[Any]) -> dict[Any, Any] | Unkno
 def _logic(node: Node, parts: Sequence[_Compiled]) -> Code:
     decisive = node.op == "||"
     neutral = not decisive
-    steps = [
-        (code, price + _LEAF, arg) for (code, price), arg in zip(parts, node.args, strict=True)
-    ]
+    each = 3 * _PART if parts[2:] else _PART
+    steps = [(code, price + each, arg) for (code, price), arg in zip(parts, node.args, strict=True)]
 
     def logic(run: Run) -> Any:
         result: bool | Unknown = neutral
@@ -158,11 +159,26 @@ def _logic(node: Node, parts: Sequence[_Compiled]) -> Code:
             value = code(run)
             if value is decisive:
                 return decisive
-            if value is not neutral and result is neutral:
-                result = _not_bool(arg, value)
+            if value is not neutral:
+                run.left -= _PART
+                if result is neutral:
+                    run.left -= 3 * _PASS
+                    result = _not_bool(arg, value)
         return result
 
-    return logic
+    (first, first_price, first_arg), (second, second_price, second_arg) = steps[:2]
+
+    def pair(run: Run) -> Any:
+        run.left -= first_price
+        if (one := first(run)) is decisive:
+            return one
+        run.left -= second_price
+        if (other := second(run)) is decisive or one is neutral is other:
+            return other
+        run.left -= 3 * _PASS
+        return _not_bool(second_arg, other) if one is neutral else _not_bool(first_arg, one)
+
+    return logic if steps[2:] else pair
 
 
 def _loop(node: Node, over: Code, compiled: _Compiled, kept: Sequence[int]) -> Code:
@@ -210,6 +226,7 @@ def _loop(node: Node, over: Code, compiled: _Compiled, kept: Sequence[int]) -> C
             return items
         if kind(items) not in ("list", "map"):
             return misused(source.label, kind(items), "a list or a map")
+        size(run, items)  # For its charge: a lazy map works out its values to list its keys.
         for slot in kept:
             run.slots[slot] = _UNSET
         return visit(run, items)

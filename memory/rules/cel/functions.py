@@ -2,16 +2,13 @@
 
 import math
 import operator
-import re
-import string
 from collections.abc import Callable, Sequence
 from datetime import datetime, timedelta
-from decimal import Decimal
 from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
 
-from mpr.memory.rules.cel import times
+from mpr.memory.rules.cel import strings, times
 from mpr.memory.rules.cel.patterns import read_pattern
 from mpr.memory.rules.cel.values import (
     ABSENT,
@@ -23,9 +20,11 @@ from mpr.memory.rules.cel.values import (
     Type,
     equal,
     fingerprint,
+    int64,
     kind,
     look_up,
     plain,
+    size,
 )
 
 
@@ -42,23 +41,11 @@ FUNCTIONS: dict[str, dict[tuple[str, ...], Overload]] = {}
 ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _GROUPS = {"number": NUMBERS, "any": (*ALL_KINDS, FOREIGN)}
 _ORDERED = ("number", "string", "bool", "timestamp", "duration")
-_INT = re.compile(r"[-+]?[0-9]+")
-_DOUBLE = re.compile(
-    r"[-+]?(?:(?:\d++\.?\d*+|\.\d++)(?:e[-+]?\d++)?|inf|infinity|nan)", re.I | re.A
-)
-_LOWER = bytes.maketrans(string.ascii_uppercase.encode(), string.ascii_lowercase.encode())
-_UPPER = bytes.maketrans(string.ascii_lowercase.encode(), string.ascii_uppercase.encode())
 
 
 def _define(name: str, takes: str, result: str, apply: Callable[..., Any], price: int = 0) -> None:
     for kinds in product(*(_GROUPS.get(word, [word]) for word in takes.split())):
-        FUNCTIONS.setdefault(name, {}).setdefault(kinds, Overload(result, 500 + price, apply))
-
-
-def _int64(number: int) -> int:
-    if not -(2**63) <= number < 2**63:
-        raise OverflowError
-    return number
+        FUNCTIONS.setdefault(name, {}).setdefault(kinds, Overload(result, 550 + price, apply))
 
 
 def _quotient(left: int, right: int) -> int:
@@ -80,7 +67,7 @@ def _fraction_left(left: float, right: float) -> float:
 
 
 def _on_ints(op: Callable[[int, int], int], run: Run, left: int, right: int) -> int:
-    return _int64(op(_int64(left), _int64(right)))
+    return int64(op(int64(left), int64(right)))
 
 
 def _on_values(op: Callable[..., Any], run: Run, *operands: Any) -> Any:
@@ -101,7 +88,7 @@ def _order(op: Callable[[Any, Any], bool], run: Run, left: Any, right: Any) -> b
 
 def _among(run: Run, wanted: Any, items: Sequence[Any]) -> bool:
     if isinstance(wanted, str):
-        run.charge(len(items) * (30 + len(wanted) // 4))
+        run.charge(len(items) * (40 + len(wanted) // 4))
         return wanted in items
     return any(equal(run, wanted, item) for item in items)
 
@@ -116,68 +103,10 @@ def _join_lists(run: Run, left: Sequence[Any], right: Sequence[Any]) -> list[Any
     return [*left, *right]
 
 
-def _find(run: Run, text: str, part: str, start: int = 0) -> int:
-    if not 0 <= start <= len(text):
-        raise Fault("the position is outside the string")
-    # Python's search is linear in a long text, but may compare `part` at each place of a short one.
-    places = max(0, len(text) - len(part) + 1)
-    run.charge(places and 6 * len(text) + min(places, 30_000) * min(len(part), 1000) // 2)
-    return text.find(part, start)
-
-
-def _at_edge(test: Callable[[str, str], bool], run: Run, text: str, part: str) -> bool:
-    run.charge(2 * min(len(text), len(part)))
-    return test(text, part)
-
-
-def _recase(table: bytes, run: Run, text: str) -> str:
-    run.charge(len(text) * (4 if text.isascii() else 20))
-    return text.encode(errors="surrogatepass").translate(table).decode(errors="surrogatepass")
-
-
-def _trim(run: Run, text: str) -> str:
-    run.charge(5 * len(text))
-    return text.strip()
-
-
-def _split(run: Run, text: str, mark: str) -> list[str]:
-    _find(run, text, mark)
-    run.charge(12 * len(text))
-    run.charge(100 * text.count(mark))
-    return text.split(mark) if mark else list(text)
-
-
-def _substring(run: Run, text: str, start: int, end: int | None = None) -> str:
-    end = len(text) if end is None else end
-    if not 0 <= start <= end <= len(text):
-        raise Fault("the range is outside the string")
-    run.charge(2 * (end - start))
-    return text[start:end]
-
-
-def _read_number(form: re.Pattern[str], run: Run, text: str) -> int | float:
-    if len(text) > 400 or not form.fullmatch(text):
-        raise Fault(f"the text is not {'a whole' if form is _INT else 'a'} number")
-    run.charge(50 * len(text))
-    return _int64(int(text)) if form is _INT else float(text)
-
-
 def _truncate(run: Run, number: float) -> int:
     if number != number:
         raise Fault("NaN is not a number")
-    return _int64(int(number))
-
-
-def _write_double(run: Run, number: float) -> str:
-    if not math.isfinite(number):
-        return str(number).replace("nan", "NaN")
-    return format(Decimal(repr(number)), "f").removesuffix(".0")
-
-
-def _write_int(run: Run, number: int) -> str:
-    if number.bit_length() > 256:
-        raise OverflowError
-    return str(number)
+    return int64(int(number))
 
 
 def _type(run: Run, value: Any) -> Type:
@@ -256,12 +185,12 @@ for _name, _part in times.TIME_PARTS.items():
 for _name, _span_part in times.DURATION_PARTS.items():
     _define(_name, "duration", "int", partial(_on_values, _span_part), 2500)
 for _kind in ("string", "list", "map"):
-    _define("size", _kind, "int", lambda run, value: len(value))
+    _define("size", _kind, "int", size, 150)
 for _kind in ("string", "int", "duration"):
     _define(_kind, _kind, _kind, lambda run, value: value)
 
 _define("!", "bool", "bool", lambda run, value: not value)
-_define("-", "int", "int", lambda run, value: _int64(-_int64(value)), 300)
+_define("-", "int", "int", lambda run, value: int64(-int64(value)), 300)
 _define("-", "double", "double", lambda run, value: -value)
 _define("-", "duration", "duration", lambda run, value: -value)
 _define("+", "string string", "string", _join_strings, 300)
@@ -270,34 +199,38 @@ _define("==", "any any", "bool", equal)
 _define("!=", "any any", "bool", lambda run, left, right: not equal(run, left, right))
 _define("in", "any list", "bool", _among, 400)
 _define("in", "any map", "bool", lambda run, key, to: look_up(run, to, key) is not ABSENT, 900)
-_define("contains", "string string", "bool", lambda *args: _find(*args) >= 0, 1200)
-_define("indexOf", "string string", "int", _find, 1200)
-_define("indexOf", "string string int", "int", _find, 2000)
-_define("startsWith", "string string", "bool", partial(_at_edge, str.startswith), 600)
-_define("endsWith", "string string", "bool", partial(_at_edge, str.endswith), 600)
+_define("contains", "string string", "bool", lambda *args: strings.find(*args) >= 0, 1200)
+_define("indexOf", "string string", "int", strings.find, 1200)
+_define("indexOf", "string string int", "int", strings.find, 2000)
+_define("startsWith", "string string", "bool", partial(strings.at_edge, str.startswith), 1000)
+_define("endsWith", "string string", "bool", partial(strings.at_edge, str.endswith), 1000)
 _define("matches", "string string", "bool", lambda run, s, p: read_pattern(p, run).search(run, s))
-_define("lowerAscii", "string", "string", partial(_recase, _LOWER), 700)
-_define("upperAscii", "string", "string", partial(_recase, _UPPER), 700)
-_define("trim", "string", "string", _trim, 200)
-_define("split", "string string", "list", _split, 1800)
-_define("substring", "string int", "string", _substring, 500)
-_define("substring", "string int int", "string", _substring, 1200)
+_define("lowerAscii", "string", "string", partial(strings.recase, strings.LOWER), 1100)
+_define("upperAscii", "string", "string", partial(strings.recase, strings.UPPER), 1100)
+_define("trim", "string", "string", strings.trim, 400)
+_define("split", "string string", "list", strings.split, 2200)
+_define("substring", "string int", "string", strings.substring, 800)
+_define("substring", "string int int", "string", strings.substring, 1200)
 _define("sum", "list", "item", _sum, 300)
 _define("min", "list", "item", partial(_extreme, "<"), 300)
 _define("max", "list", "item", partial(_extreme, ">"), 300)
 _define("distinct", "list", "items", _distinct, 500)
 _define("flatten", "list", "list", _flatten, 1200)
 _define("int", "double", "int", _truncate, 300)
-_define("int", "string", "int", partial(_read_number, _INT), 1000)
+_define("int", "string", "int", partial(strings.read_number, strings.INT), 1000)
 _define("int", "timestamp", "int", lambda run, t: math.floor(run.instant(t).timestamp()), 1000)
 _define("double", "number", "double", lambda run, number: float(number))
-_define("double", "string", "double", partial(_read_number, _DOUBLE), 1000)
+_define("double", "string", "double", partial(strings.read_number, strings.DOUBLE), 1000)
 _define("string", "bool", "string", lambda run, value: "true" if value else "false")
-_define("string", "int", "string", _write_int, 500)
-_define("string", "double", "string", _write_double, 4000)
+_define("string", "int", "string", strings.write_int, 500)
+_define("string", "double", "string", strings.write_double, 4000)
 _define("string", "timestamp", "string", times.write_time, 4000)
 _define(
-    "string", "duration", "string", lambda r, d: _write_double(r, d.total_seconds()) + "s", 4000
+    "string",
+    "duration",
+    "string",
+    lambda r, d: strings.write_double(r, d.total_seconds()) + "s",
+    4000,
 )
 _define("timestamp", "timestamp", "timestamp", Run.instant)
 _define("timestamp", "string", "timestamp", times.read_time, 4000)

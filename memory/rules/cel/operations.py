@@ -4,12 +4,13 @@ An error is a value here, an Unknown, since a loop over calls meets absent field
 raising is slow. The commonest cases are answered here, and the rest by the table of functions.
 """
 
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
-from mpr.memory.rules.cel.functions import FUNCTIONS, ORDERS
+from mpr.memory.rules.cel.functions import FUNCTIONS, ORDERS, Overload
 from mpr.memory.rules.cel.patterns import read_pattern
 from mpr.memory.rules.cel.tree import Node
 from mpr.memory.rules.cel.values import (
@@ -28,8 +29,9 @@ from mpr.memory.rules.cel.values import (
 )
 
 Code = Callable[[Run], Any]
-FAILURE_PRICE = 5000
+_FAILURE_PRICE, _LAZY_PRICE, _ABSENT_PRICE = 5000, 220, 900
 _SHORT = 128
+_ARGUMENT = re.compile(r"(action|history\[\])\.args\.")
 
 
 def describe(label: str | None, name: str) -> str:
@@ -42,7 +44,7 @@ def misused(label: str | None, name: str, wanted: str) -> Unknown:
 
 
 def failure(run: Run, what: str, error: Exception) -> Unknown:
-    run.left -= FAILURE_PRICE
+    run.left -= _FAILURE_PRICE
     if isinstance(error, Spent):
         return SPENT
     if isinstance(error, OverflowError):
@@ -72,44 +74,66 @@ def fields(start: int | Code, selections: Sequence[Node]) -> Code:
             elif type(value) is Unknown:
                 break
             elif KINDS.get(type(value)) == "map" or kind(value) == "map":
+                run.left -= _LAZY_PRICE
                 try:
                     value = value[key]
-                except KeyError:
-                    return absent
                 except Exception as error:
-                    return failure(run, f"Reading `{node.label or key}`", error)
+                    return _unread(run, node, absent, error)
             else:
-                run.left -= 500
+                run.left -= 1400
                 return misused(node.args[0].label, kind(value), "a map")
         return value
 
-    if compute is not None or len(steps) > 1:
-        return read
-    only, missing, _ = steps[0]
+    (first, no_first, head), (last, no_last, _) = steps[0], steps[-1]
+    single = len(steps) == 1
 
-    def read_one(run: Run) -> Any:
+    def read_short(run: Run) -> Any:
+        """The same, unrolled for `h.name` and `h.args.id`, where nested loops spend their time."""
         value = run.slots[slot]
-        return value.get(only, missing) if type(value) is dict else read(run)
+        if type(value) is dict:
+            value = value.get(first, no_first)
+        elif KINDS.get(type(value)) == "map" or kind(value) == "map":
+            run.left -= _LAZY_PRICE
+            try:
+                value = value[first]
+            except Exception as error:
+                return _unread(run, head, no_first, error)
+        else:
+            return read(run)
+        if single or value is no_first:
+            return value
+        return value.get(last, no_last) if type(value) is dict else read(run)
 
-    return read_one
+    # Below the facts' root a second lazy map is usual, and the first would be read twice.
+    return read_short if not compute and len(steps) <= (2 if slot else 1) else read
+
+
+def _unread(run: Run, node: Node, absent: Unknown, error: Exception) -> Unknown:
+    run.left -= _ABSENT_PRICE
+    if isinstance(error, KeyError):
+        return absent
+    return failure(run, f"Reading `{node.label or node.value}`", error)
 
 
 def presence(node: Node, base: Code) -> Code:
+    # An optional argument that was left out reaches its tool as null, and was not given.
+    unset = None if _ARGUMENT.match(node.label or "") else ABSENT
+
     def has(run: Run) -> Any:
         value = base(run)
         if type(value) is dict:
-            return node.value in value
+            return value.get(node.value, unset) is not unset
         if type(value) is Unknown:
             return value
+        run.left -= _LAZY_PRICE + _ABSENT_PRICE
         if kind(value) != "map":
             return misused(node.args[0].label, kind(value), "a map")
         try:
-            value[node.value]
+            return value[node.value] is not unset
         except KeyError:
             return False
         except Exception as error:
             return failure(run, f"Reading `{node.label or node.value}`", error)
-        return True
 
     return has
 
@@ -138,21 +162,26 @@ def indexing(node: Node, base: Code, position: Code) -> Code:
     return index
 
 
+def _overloads(node: Node) -> Mapping[Any, Overload]:
+    """The function's table, with a pattern that is written out compiled now."""
+    overloads, takes = FUNCTIONS[node.value], ("string", "string")
+    last = node.args[-1] if node.args else node
+    if node.value == "matches" and last.op == "literal" and isinstance(last.value, str):
+        with suppress(Fault):  # The checker reports it.
+            search = read_pattern(last.value).search
+            return {takes: overloads[takes]._replace(apply=lambda run, text, _: search(run, text))}
+    return overloads
+
+
 def _applier(node: Node) -> Callable[..., Any]:
     """Apply a call's function to operands of any kinds."""
-    overloads, labels = FUNCTIONS[node.value], [arg.label for arg in node.args]
+    overloads, labels = _overloads(node), [arg.label for arg in node.args]
     read = " and ".join(f"`{label}`" for label in labels if label)
     what = f"`{node.value}` on {read}" if read else f"`{node.value}`"
-    if node.value == "matches" and labels[1:] and type(node.args[1].value) is str:
-        with suppress(Fault):  # The checker reports it.
-            if node.args[1].op == "literal":
-                pattern, kinds = read_pattern(node.args[1].value), ("string", "string")
-                ready = overloads[kinds]._replace(apply=lambda run, s, _: pattern.search(run, s))
-                overloads = {kinds: ready}
 
     def apply(run: Run, kinds: tuple[str | None, ...], *values: Any) -> Any:
         try:
-            overload = overloads.get(kinds)  # type: ignore[arg-type]
+            overload = overloads.get(kinds)
             if overload is None:
                 for value in values:
                     if type(value) is Unknown:
@@ -160,7 +189,7 @@ def _applier(node: Node) -> Callable[..., Any]:
                         return value
                 found = tuple(map(kind, values))
                 if (overload := overloads.get(found)) is None:
-                    run.left -= FAILURE_PRICE
+                    run.left -= _FAILURE_PRICE
                     operands = " and ".join(map(describe, labels, found)) or "nothing"
                     return Unknown(f"`{node.value}` cannot be applied to {operands}.")
                 values = tuple(plain(run, value) for value in values)
@@ -235,7 +264,7 @@ def _binary(node: Node, apply: Callable[..., Any], left: Code, right: Code) -> C
     def membership(run: Run) -> Any:
         a, b = left(run), right(run)
         if type(a) is str and (type(b) is tuple or type(b) is list):
-            price = len(b) * (30 + len(a) // 4)
+            price = 80 + len(b) * (40 + len(a) // 4)
             if price <= run.left:
                 run.left -= price
                 try:

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 # Every price in this package is in steps. A step is about a nanosecond on a slow core, which
 # benchmarks/conditions.py checks. No clock is read, so one call always gets one verdict.
-BUDGET = 40_000_000
+BUDGET = 36_000_000
 MAX_NESTING = 64
 NUMBERS = ("int", "double")
 
@@ -115,6 +115,20 @@ def plain(run: Run, value: Any) -> Any:
     return int.__int__(value) if isinstance(value, int) else value
 
 
+def size(run: Run, value: Any) -> int:
+    """A lazy map may have to work out each of its values to count them."""
+    length = len(value)
+    if type(value) is not dict and KINDS.get(type(value)) == "map":
+        run.left -= 2000 * (1 + length)
+    return length
+
+
+def int64(number: int) -> int:
+    if not -(2**63) <= number < 2**63:
+        raise OverflowError
+    return number
+
+
 def named(name: str) -> str:
     """A kind with its article."""
     return name if name == "null" else f"{'an' if name == 'int' else 'a'} {name}"
@@ -123,14 +137,15 @@ def named(name: str) -> str:
 def look_up(run: Run, entries: Mapping[Any, Any], key: Any) -> Any:
     """The entry, or ABSENT."""
     if not isinstance(key, str | int | float):
+        _comparable(0, kind(key))
         return ABSENT
-    run.charge(300 + _bulk(key))
+    run.charge((300 if type(entries) is dict else 2000) + _bulk(key))
     try:
         value = entries[key]
     except KeyError:
         return ABSENT
     if key in (0, 1):  # To Python, true and 1 are one key.
-        run.charge(200 * len(entries))
+        run.charge(200 * size(run, entries))
         if not any(k == key and isinstance(k, bool) == isinstance(key, bool) for k in entries):
             return ABSENT
     return value
@@ -138,7 +153,7 @@ def look_up(run: Run, entries: Mapping[Any, Any], key: Any) -> Any:
 
 def equal(run: Run, left: Any, right: Any, depth: int = 0) -> bool:
     """CEL's equality: 1 equals 1.0 but not true, at any depth."""
-    run.charge(900)
+    run.charge(1200)
     first, second = kind(left), kind(right)
     if first != second and (left is None or right is None):
         return False
@@ -146,7 +161,7 @@ def equal(run: Run, left: Any, right: Any, depth: int = 0) -> bool:
     if first != second and not (first in NUMBERS and second in NUMBERS):
         return False
     if first in ("list", "map"):
-        if len(left) != len(right):
+        if size(run, left) != size(run, right):
             return False
         run.charge(900)
         if first == "list":
@@ -161,8 +176,8 @@ def equal(run: Run, left: Any, right: Any, depth: int = 0) -> bool:
 
 
 def fingerprint(run: Run, value: Any, depth: int = 0) -> Hashable:
-    """Equal for equal values. Numbers become text, whose hashes cannot be made to collide."""
-    run.charge(1500 + 8 * _bulk(value))
+    """Equal for equal values. Numbers become bytes, whose hashes cannot be made to collide."""
+    run.charge(3000 + 8 * _bulk(value))
     name, value = kind(value), plain(run, value)
     _comparable(depth, name)
     if name == "list":
@@ -170,10 +185,10 @@ def fingerprint(run: Run, value: Any, depth: int = 0) -> Hashable:
     if name == "map":
         return frozenset(fingerprint(run, (key, value[key]), depth) for key in value)
     if name == "double" and not value.is_integer():
-        return ("number", value.hex()) if value == value else object()
+        return value.hex().encode() if value == value else object()
     if name in NUMBERS:
-        return "number", hex(int(value))
-    return name, run.instant(value) if name == "timestamp" else value
+        return hex(int(value)).encode()
+    return run.instant(value) if name == "timestamp" else value
 
 
 def _comparable(depth: int, *kinds: str) -> None:
