@@ -17,8 +17,9 @@ from ruamel.yaml import YAML
 
 from mpr.environments.alfworld.world import AlfWorld
 from mpr.memory.recall.retrieval import recall, state_query
-from mpr.memory.rules.conditions import condition
-from mpr.memory.rules.facts import Situation, words_of
+from mpr.memory.rules.cel import condition
+from mpr.memory.rules.facts import Situation
+from mpr.memory.rules.words import words_of
 from mpr.memory.store.memory import RuleMemory
 from mpr.rule import StoredRule
 
@@ -62,7 +63,10 @@ def labelled_states(data, half, seed):
             states = list(wander(world, task, rng))
             for number, lesson in enumerate(DATA["lessons"]):
                 applies = condition(lesson["applies"])
-                if fitting := [state for state in states if applies.test(state[0], [state[1]])[0]]:
+                fitting = [
+                    s for s in states if applies.evaluate(s[0].candidate(s[1]).facts) is True
+                ]
+                if fitting:
                     found[number].append(rng.choice(fitting))
     return {n: rng.sample(each, min(len(each), STATES_PER_LESSON)) for n, each in found.items()}
 

@@ -13,7 +13,7 @@ from mpr import Observation, RuleMemory
 from mpr.environment import Task
 from mpr.environments.alfworld import AlfWorld
 from mpr.environments.alfworld.stock import play_stock
-from mpr.memory.rules.conditions import condition
+from mpr.memory.rules.cel import condition
 from mpr.models.chat import Reply
 from mpr.nodes.context import Context
 from mpr.records import add_usage

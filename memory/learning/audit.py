@@ -8,8 +8,9 @@ from typing import Literal
 from mpr.errors import InputError
 from mpr.memory.learning.backtest import matches_at
 from mpr.memory.learning.gate import cancels, opposed
-from mpr.memory.rules.conditions import check_rule
-from mpr.memory.rules.facts import Trail, Vocabulary
+from mpr.memory.rules.cel import condition
+from mpr.memory.rules.facts import Trail
+from mpr.memory.rules.vocabulary import Vocabulary, check_rule
 from mpr.memory.store.snapshot import Snapshot
 from mpr.records import Episode
 from mpr.rule import StoredRule
@@ -47,17 +48,11 @@ def _as_written(rules: Sequence[StoredRule]) -> Iterator[Finding]:
     for rule in rules:
         if rule.status == "candidate":
             yield Finding((rule.id,), "never fires", "It has not applied in any episode so far.")
-        if rule.when and _never_true(rule.when):
+        if rule.when and condition(rule.when).never_true:
             yield Finding((rule.id,), "never fires", "Its condition is false whatever happens.")
         for other in rules:
             if cancels(rule, other):
                 yield _conflict(rule, other)
-
-
-def _never_true(when: str) -> bool:
-    parts = {part.replace(" ", "") for part in when.split("&&")}
-    contradicts = any(f"!{part}" in parts or f"!({part})" in parts for part in parts)
-    return "||" not in when and "?" not in when and ("false" in parts or contradicts)
 
 
 def _as_played(rules: Sequence[StoredRule], trails: Iterable[Trail]) -> Iterator[Finding]:

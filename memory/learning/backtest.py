@@ -2,41 +2,75 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from math import log
 
-from mpr.memory.rules.conditions import applies, condition, matching
+from mpr.conversations.episodes import conversation_of
+from mpr.conversations.model import Conversation
+from mpr.memory.rules.cel import condition
+from mpr.memory.rules.conditions import Candidate, blocks, matching, outcome
 from mpr.memory.rules.facts import Moment, Trail
 from mpr.memory.rules.guard import Guard
 from mpr.memory.rules.power import Policy, in_order
+from mpr.memory.rules.scene import Scene, scenes_of
+from mpr.records import Episode
 from mpr.rule import Rule, StoredRule
 
 # With fewer tasks than this, two different rules often agree by chance.
 TASKS_TO_CALL_ALIKE = 10
 
 
+@dataclass(frozen=True)
+class CallTrail:
+    """A conversation's judged calls, ready for rules to be tested against."""
+
+    episode: str
+    task: str
+    scenes: Sequence[Scene]
+
+    @classmethod
+    def of(cls, conversation: Conversation) -> "CallTrail":
+        scenes = scenes_of(conversation, conversation.get("judged_from", 0))
+        ran = [scene for scene in scenes if scene.call["status"] != "postponed"]
+        return cls(conversation["id"], conversation.get("task", conversation["id"]), ran)
+
+
+Precedent = Trail | CallTrail
+
+
+def precedent_of(episode: Episode) -> Precedent:
+    conversation = conversation_of(episode)
+    return Trail.of(episode) if conversation is None else CallTrail.of(conversation)
+
+
 def matches_at(rule: Rule, moment: Moment) -> list[str]:
     """The actions that the rule matches: among those on offer, or else the one that was taken."""
     if moment.situation.offered is not None:
         return matching(rule, moment.situation)
-    return [moment.action] if applies(rule, moment.situation, moment.action) else []
+    candidate = moment.situation.candidate(moment.action)
+    return [moment.action] if blocks(rule, candidate) or outcome(rule, candidate) is True else []
 
 
-def fires_in(rule: Rule, trails: Iterable[Trail]) -> bool:
-    return any(matches_at(rule, moment) for trail in trails for moment in trail.moments)
+def fires_in(rule: Rule, trails: Iterable[Precedent]) -> bool:
+    return any(True for _ in behaviour(rule, trails))
 
 
-def blocked_win(rule: Rule, wins: Iterable[Trail]) -> tuple[str, str] | None:
+def blocked_win(rule: Rule, wins: Iterable[Precedent]) -> tuple[str, str] | None:
     """For a `forbid` that blocks a step of a known win: that episode, and the reason in words."""
-    for trail in wins if rule.effect == "forbid" else ():
-        for moment in trail.moments:
-            if not moment.result.get("no_effect") and applies(
-                rule, moment.situation, moment.action
-            ):
-                reason = (
-                    f"Back-test: it blocks `{moment.action}`, which the win {trail.episode} needed."
-                )
-                return trail.episode, reason
+    for win in wins if rule.effect == "forbid" else ():
+        for label, candidate in _effective(win):
+            if blocks(rule, candidate):
+                reason = f"Back-test: it blocks `{label}`, which the win {win.episode} needed."
+                return win.episode, reason
     return None
+
+
+def _effective(trail: Precedent) -> Iterator[tuple[str, Candidate]]:
+    # Reasons outlive conversations, so a call is named without its arguments.
+    if isinstance(trail, CallTrail):
+        return ((scene.name, scene) for scene in trail.scenes if scene.call["status"] == "ok")
+    moments = (moment for moment in trail.moments if not moment.result.get("no_effect"))
+    return ((moment.action, moment.situation.candidate(moment.action)) for moment in moments)
 
 
 def disagreement(rules: Iterable[StoredRule], wins: Iterable[Trail]) -> dict[str, float]:
@@ -60,14 +94,18 @@ def _likelihood(guard: Guard, action: str) -> float:
     return log(((action in allowed) + 0.1 * similar) / len(allowed) + 0.002)
 
 
-def behaviour(rule: Rule, trails: Sequence[Trail]) -> Iterator[tuple[str, str, int, list[str]]]:
+def behaviour(rule: Rule, trails: Iterable[Precedent]) -> Iterator[tuple[str, str, int, list[str]]]:
     for trail in trails:
-        for index, moment in enumerate(trail.moments):
-            if matches := matches_at(rule, moment):
+        if isinstance(trail, CallTrail):
+            found = ([scene.name] if blocks(rule, scene) else [] for scene in trail.scenes)
+        else:
+            found = (matches_at(rule, moment) for moment in trail.moments)
+        for index, matches in enumerate(found):
+            if matches:
                 yield trail.task, trail.episode, index, matches
 
 
-def alike(a: Rule, b: Rule, trails: Sequence[Trail]) -> bool:
+def alike(a: Rule, b: Rule, trails: Sequence[Precedent]) -> bool:
     """Whether two executable rules do the same wherever they have been seen."""
     if (a.effect, a.action) != (b.effect, b.action):
         return False

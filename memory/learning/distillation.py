@@ -3,17 +3,22 @@
 import json
 from dataclasses import dataclass
 
+from mpr.conversations.episodes import conversation_of
+from mpr.memory.learning.backtest import CallTrail
 from mpr.memory.learning.edits import MAX_EDITS, edits_schema, read_edits
 from mpr.memory.learning.gate import CLOSE, opposed
 from mpr.memory.learning.reflection import Background, describe, render, within_context
-from mpr.memory.rules.facts import ACTION_FACTS, FACTS, Trail, Vocabulary, words_of
+from mpr.memory.learning.transcripts import sample_facts, steps_of
+from mpr.memory.rules.facts import Trail
 from mpr.memory.rules.power import in_order
+from mpr.memory.rules.vocabulary import ACTION_FACTS, CALL_FACTS, FACTS, Vocabulary
+from mpr.memory.rules.words import words_of
 from mpr.memory.store.snapshot import Snapshot
 from mpr.models.asking import ask
 from mpr.models.chat import Chat
 from mpr.models.lexical import CHOOSERS
 from mpr.models.replies import read_json
-from mpr.records import Call, Edit, Episode, Lesson, Message
+from mpr.records import Call, Edit, Episode, Json, Lesson, Message
 from mpr.rule import StoredRule
 
 
@@ -22,6 +27,8 @@ class Distiller:
     chat: Chat
     snapshot: Snapshot
     vocabulary: Vocabulary
+    instructions: str | None = None
+    """They replace our guidance. The facts and the format of a reply are still explained."""
 
     def distil(self, episode: Episode, background: Background) -> Lesson:
         """The episode's lesson with edits. An ungrounded reflection yields none."""
@@ -39,6 +46,11 @@ class Distiller:
             prompt.append(Message(role="assistant", content=calls[-1]["reply"][:8000]))
             prompt.append(Message(role="user", content=render("repair", problems=problems)))
             repaired, problems = self._ask(prompt, calls, episode)
+            if conversation_of(episode) and problems:
+                # No retry will bring this lesson back, so its words are kept as advice.
+                replies = (read_json(call["reply"]) for call in (calls[-1], calls[-2]))
+                readings = (self._read(reply, episode, strict=False)[0] for reply in replies)
+                return next(filter(None, readings), []), problems
             return repaired or edits, problems
 
         edits, problems = within_context(draft)
@@ -50,8 +62,14 @@ class Distiller:
     ) -> tuple[list[Edit], list[str]]:
         schema = edits_schema(self.vocabulary)
         calls.append(ask(self.chat, "distiller", list(prompt), calls, schema=schema))
-        strict = episode["settings"]["gate"]
-        return read_edits(read_json(calls[-1]["reply"]), self.vocabulary, strict)
+        return self._read(read_json(calls[-1]["reply"]), episode, episode["settings"]["gate"])
+
+    def _read(
+        self, reply: Json | None, episode: Episode, strict: bool
+    ) -> tuple[list[Edit], list[str]]:
+        conversation = conversation_of(episode)
+        scenes = CallTrail.of(conversation).scenes if conversation else ()
+        return read_edits(reply, self.vocabulary, strict, scenes)
 
     def _matched(self, edit: Edit, calls: list[Call]) -> Edit:
         """New advice that is close to old advice is shown beside it: are they the same?"""
@@ -72,6 +90,26 @@ class Distiller:
     def _prompt(
         self, episode: Episode, lesson: Lesson, background: Background, steps: int
     ) -> list[Message]:
+        rules = [_line(rule) for rule in self._related(episode, lesson, steps)]
+        case = {"episode": describe(episode, background, steps), "rules": rules}
+        case |= {"goals": background.get("goals", []), "reflection": lesson["reflection"]}
+        if conversation := conversation_of(episode):
+            step = lesson.get("cited") or len(steps_of(conversation))
+            sample = sample_facts(conversation, step)
+            system = render(
+                "distiller_calls",
+                facts=CALL_FACTS,
+                max_edits=MAX_EDITS,
+                local=self.chat.local,
+                own=self.instructions,
+            )
+        else:
+            step = lesson["blamed"] or len(episode["steps"])
+            sample, system = _sample(episode, step), self._for_a_game(episode)
+        user = render("distiller_case", step=step, sample=sample, **case)
+        return [Message(role="system", content=system), Message(role="user", content=user)]
+
+    def _for_a_game(self, episode: Episode) -> str:
         facts = FACTS | {
             f"state.{key}": text for key, text in (self.vocabulary.state or {}).items()
         }
@@ -79,8 +117,9 @@ class Distiller:
         forms = {name: forms[0] for name, forms in episode["start"].get("syntax", {}).items()}
         roles = self.vocabulary.actions or {}
         calls = {name: " ".join(f"{{{role}}}" for role in roles[name]) for name in roles}
-        system = render(
+        return render(
             "distiller",
+            own=self.instructions,
             facts=facts,
             actions=calls | forms,
             listed="actions" in episode["start"],
@@ -89,17 +128,6 @@ class Distiller:
             max_edits=MAX_EDITS,
             local=self.chat.local,
         )
-        step = lesson["blamed"] or len(episode["steps"])
-        case = render(
-            "distiller_case",
-            episode=describe(episode, background, steps),
-            goals=background.get("goals", []),
-            reflection=lesson["reflection"],
-            step=step,
-            sample=_sample(episode, step),
-            rules=[_line(rule) for rule in self._related(episode, lesson, steps)],
-        )
-        return [Message(role="system", content=system), Message(role="user", content=case)]
 
     def _related(self, episode: Episode, lesson: Lesson, limit: int) -> list[StoredRule]:
         """Rules that acted in the episode, the nearest in meaning, then the other executable."""

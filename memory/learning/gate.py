@@ -3,14 +3,13 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from mpr.errors import InputError
-from mpr.memory.learning.backtest import alike, blocked_win, fires_in
+from mpr.memory.learning.backtest import Precedent, alike, blocked_win, fires_in
 from mpr.memory.learning.ledger import Ledger
-from mpr.memory.rules.conditions import check_rule
-from mpr.memory.rules.facts import Trail, Vocabulary, words_of
-from mpr.records import Edit
+from mpr.memory.rules.vocabulary import Vocabulary, check_rule
+from mpr.memory.rules.words import words_of
+from mpr.records import Edit, Json
 from mpr.rule import Rule, Source, Status, StoredRule, digest, rule_id
 
 CLOSE = 0.6
@@ -30,9 +29,9 @@ class Gate:
     source: Source
     environment: str
     actor: str
-    origin: Sequence[Trail]
+    seen_in: Sequence[Precedent]
     """The episodes that the proposals came from."""
-    wins: Sequence[Trail] = ()
+    wins: Sequence[Precedent] = ()
     """Shortened plans, or whole wins where replay is unsafe."""
     strict: bool = True
     """False admits whatever is written, as the paper does."""
@@ -88,9 +87,9 @@ class Gate:
 
     @property
     def _episodes(self) -> tuple[str, ...]:
-        return tuple(trail.episode for trail in self.origin[:20])
+        return tuple(trail.episode for trail in self.seen_in[:20])
 
-    def _provenance(self, status: Status) -> dict[str, Any]:
+    def _provenance(self, status: Status) -> Json:
         return {
             "status": status,
             "source": self.source,
@@ -113,7 +112,10 @@ class Gate:
             return "advisory", "Admitted without trial, since the gate is off."
         if not rule.executable:
             return "advisory", "New advice from a grounded reflection."
-        if not fires_in(rule, [*self.origin, *self.wins]):
+        if not fires_in(rule, [*self.seen_in, *self.wins]):
+            if self.vocabulary.tools is not None:
+                # A conversation cannot be played again, so the lesson would wait for ever.
+                return "advisory", "It stops no call of its conversation, so it is only advice."
             return (
                 "candidate",
                 "It applies nowhere in its episode, so it waits for one where it does.",
@@ -124,7 +126,7 @@ class Gate:
 
     def _twin(self, rule: Rule, same_as: StoredRule | None) -> StoredRule | None:
         if rule.executable:
-            trails = [*self.origin, *self.wins]
+            trails = [*self.seen_in, *self.wins]
             return next((old for old in self.ledger.executable if alike(rule, old, trails)), None)
         near = {old.id: score for old, score in self.ledger.snapshot.similar(rule.text, 10)}
         fresh = [old.id for old in self.ledger.commit.revisions]
@@ -150,7 +152,7 @@ class Gate:
             changes = dict(rule) | self._provenance(status)
             self.ledger.revise(old, "revised", f"Revised by the distiller. {reason}", **changes)
 
-    def _revive(self, old: StoredRule, fields: dict[str, Any]) -> StoredRule | None:
+    def _revive(self, old: StoredRule, fields: Json) -> StoredRule | None:
         """One second chance for a model's rule: it may have failed for want of its companions."""
         retirements = sum(each.status == "retired" for each in self.ledger.snapshot.history(old.id))
         if old.approved or (self.source == "model" and (retirements > 1 or not old.executable)):

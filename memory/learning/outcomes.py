@@ -3,12 +3,13 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from mpr.memory.learning.backtest import blocked_win, fires_in
+from mpr.memory.learning.backtest import Precedent, blocked_win, fires_in, precedent_of
 from mpr.memory.learning.gate import Gate
 from mpr.memory.learning.ledger import Commit, Ledger
 from mpr.memory.recall.retrieval import cue_at
-from mpr.memory.rules.facts import Trail, Vocabulary
+from mpr.memory.rules.facts import Trail
 from mpr.memory.rules.odds import SURE, chance_above, is_poor
+from mpr.memory.rules.vocabulary import vocabulary_of
 from mpr.memory.store.snapshot import Snapshot
 from mpr.records import Episode
 from mpr.rule import Evidence, StoredRule
@@ -16,9 +17,11 @@ from mpr.rule import Evidence, StoredRule
 TASKS_TO_PROMOTE = 3
 
 
-def judge(episode: Episode, snapshot: Snapshot, wins: Sequence[Trail], replay_safe: bool) -> Commit:
+def judge(
+    episode: Episode, snapshot: Snapshot, wins: Sequence[Precedent], replay_safe: bool
+) -> Commit:
     """Everything that one finished episode changes in the memory."""
-    ledger, settings, trail = Ledger(snapshot), episode["settings"], Trail.of(episode)
+    ledger, settings, trail = Ledger(snapshot), episode["settings"], precedent_of(episode)
     ledger.commit.evidence += [pair for pair in evidence_of(episode) if pair[0] in ledger.rules]
     if settings["gate"]:
         whole_win = [trail] if episode["outcome"] == "won" and not replay_safe else []
@@ -27,10 +30,10 @@ def judge(episode: Episode, snapshot: Snapshot, wins: Sequence[Trail], replay_sa
             for id_, _ in ledger.commit.evidence:
                 _weigh(ledger, ledger.rules[id_], episode["actor"], settings["review"])
     if lesson := episode["lesson"]:
-        vocabulary = Vocabulary.of(episode["start"])
+        vocabulary = vocabulary_of(episode)
         where = (episode["environment"], episode["actor"])
         # A cue quotes its episode. Real conversations expire, so a rule must not keep a part.
-        cue = cue_at(trail, lesson["blamed"] or 0) if replay_safe else ()
+        cue = cue_at(Trail.of(episode), lesson["blamed"] or 0) if replay_safe else ()
         gate = Gate(ledger, vocabulary, "model", *where, [trail], wins, settings["gate"], cue)
         for edit in lesson["edits"]:
             gate.apply(edit)
@@ -61,7 +64,7 @@ def evidence_of(episode: Episode) -> list[tuple[str, Evidence]]:
     ]
 
 
-def recheck(ledger: Ledger, episodes: Iterable[Trail], wins: Sequence[Trail]) -> None:
+def recheck(ledger: Ledger, episodes: Iterable[Precedent], wins: Sequence[Precedent]) -> None:
     """Hold the rules against new episodes: retire what blocks a win, wake what now applies."""
     for rule in ledger.executable:
         if not rule.approved and (blocked := blocked_win(rule, wins)):

@@ -5,8 +5,10 @@ from typing import TypeVar
 
 from typing_extensions import TypedDict
 
+from mpr.conversations.episodes import conversation_of
 from mpr.errors import ContextOverflow, ModelError
 from mpr.memory.learning.signals import ungrounded
+from mpr.memory.learning.transcripts import describe_conversation, own_step, steps_of
 from mpr.memory.rules.facts import goal_of
 from mpr.models.asking import Prompts, ask
 from mpr.models.chat import Chat
@@ -16,6 +18,7 @@ from mpr.text import one_line, quoted
 
 T = TypeVar("T")
 STEPS_SHOWN = (60, 24, 8, 2)
+CHARS_A_STEP = 2500
 SIGNALS_SHOWN = 8
 _SENTENCE = {"type": "string", "minLength": 10, "maxLength": 200}
 
@@ -30,21 +33,27 @@ class Background(TypedDict, total=False):
     wins: list[tuple[str, list[str]]]
 
 
-def reflect(chat: Chat, episode: Episode, background: Background) -> Lesson:
-    step = {"type": "integer", "minimum": 1, "maximum": max(1, len(episode["steps"]))}
+def reflect(
+    chat: Chat, episode: Episode, background: Background, instructions: str | None = None
+) -> Lesson:
+    """`instructions` replace ours, but for the lines that ask for the reply's format."""
+    conversation = conversation_of(episode)
+    count = len(steps_of(conversation)) if conversation else None
+    step = {"type": "integer", "minimum": 1, "maximum": max(1, count or len(episode["steps"]))}
     fields = {"step": step, "cause": _SENTENCE, "lesson": _SENTENCE}
     schema = {"type": "object", "properties": fields, "required": list(fields)}
+    system = render("reflector", local=chat.local, calls=bool(conversation), own=instructions)
 
     def prompt(steps: int) -> list[Message]:
         return [
-            Message(role="system", content=render("reflector", local=chat.local)),
+            Message(role="system", content=system),
             Message(role="user", content=describe(episode, background, steps)),
         ]
 
     call = within_context(lambda steps: ask(chat, "reflector", prompt(steps), [], schema=schema))
-    reflection, blamed = _read(call["reply"])
-    problem = ungrounded(episode, reflection, blamed) if reflection else "It says nothing."
-    return Lesson(
+    reflection, blamed = read_reflection(call["reply"])
+    problem = ungrounded(episode, reflection, blamed, count) if reflection else "It says nothing."
+    lesson = Lesson(
         reflection=reflection,
         blamed=blamed,
         ungrounded=problem,
@@ -52,6 +61,9 @@ def reflect(chat: Chat, episode: Episode, background: Background) -> Lesson:
         problems=[],
         calls=[call],
     )
+    if conversation and blamed:
+        lesson |= {"cited": blamed, "blamed": own_step(conversation, blamed, episode)}
+    return lesson
 
 
 def within_context(attempt: Callable[[int], T]) -> T:
@@ -66,6 +78,8 @@ def within_context(attempt: Callable[[int], T]) -> T:
 
 def describe(episode: Episode, background: Background, limit: int) -> str:
     """The episode for a model to read, without its middle if it has over `limit` steps."""
+    if conversation := conversation_of(episode):
+        return describe_conversation(conversation, limit * CHARS_A_STEP)
     steps = episode["steps"]
     # A few long observations get the room that many short ones would have had.
     width = max(240, 100 * limit // max(1, len(steps)))
@@ -93,7 +107,7 @@ def _line(number: int, step: Step, width: int) -> str:
     return line
 
 
-def _read(reply: str) -> tuple[str, int | None]:
+def read_reflection(reply: str) -> tuple[str, int | None]:
     """The reflection and the blamed step. A reply in prose is a reflection too."""
     found = read_json(reply)
     if found is None:

@@ -30,7 +30,7 @@ def cycle_length(steps: Sequence[Step]) -> int | None:
 
 def signals_of(episode: Episode) -> list[Signal]:
     signals = [*_from_steps(episode)]
-    if episode["outcome"] == "lost":
+    if episode["outcome"] == "lost" and "actions" in episode["start"]:
         signals += _ignored(Trail.of(episode))
     return sorted(signals, key=lambda signal: signal["step"])
 
@@ -70,14 +70,20 @@ def _ignored(trail: Trail) -> Iterator[Signal]:
                 yield Signal(kind="ignored", step=number, detail=detail)
 
 
-def ungrounded(episode: Episode, reflection: str, blamed: int | None) -> str | None:
-    """What the reflection cites that is not in the trajectory, or None if it is all there."""
+def ungrounded(
+    episode: Episode, reflection: str, blamed: int | None, steps: int | None = None
+) -> str | None:
+    """What the reflection cites that is not in the trajectory, or None if it is all there.
+    `steps` is how many the model was shown, if those were more than the episode's own."""
     text = reflection.lower()
-    last = len(episode["steps"]) + bool(episode["unfinished"])
+    last = steps or len(episode["steps"]) + bool(episode["unfinished"])
     cited = [int(number) for number in _STEP.findall(text)] + ([] if blamed is None else [blamed])
     for number in cited:
         if not 1 <= number <= last:
             return f"It cites step {number}, and the episode has {last}."
+    # Only a game has numbered things. Elsewhere, "a limit of 500" is prose.
+    if "actions" not in episode["start"] and not episode["start"].get("syntax"):
+        return None
     seen = [episode["start"], *(step["result"] for step in episode["steps"])]
     parts = [part for each in seen for part in (each["text"], *each.get("actions", ()))]
     parts += [step["action"] for step in episode["steps"]] + [episode["start"].get("task", "")]

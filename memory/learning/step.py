@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Protocol
 
+from mpr.memory.learning.backtest import Precedent
 from mpr.memory.learning.ledger import Commit
 from mpr.memory.learning.outcomes import judge
-from mpr.memory.rules.facts import Trail
 from mpr.memory.store.memory import RuleMemory
 from mpr.records import Episode, Json
 
@@ -19,17 +19,20 @@ class CommitLog(Protocol):
 def learn_from(
     episode: Episode,
     memory: RuleMemory,
-    wins: Sequence[Trail],
+    wins: Sequence[Precedent],
     *,
     replay_safe: bool,
     log: CommitLog | None = None,
+    late: bool = False,
 ) -> Commit:
     """The decisions reach the `log` before the memory. So a step that is repeated after a crash
-    decides nothing anew, and only writes again, which is harmless."""
+    decides nothing anew, and only writes again, which is harmless. A `late` verdict replaces the
+    evidence that the episode gave before."""
     if log is not None and (recorded := log.commit(episode["id"])) is not None:
         commit = Commit.from_json(recorded)
     else:
         commit = judge(episode, memory.snapshot(), wins, replay_safe)
+        commit.evidence = [(id, e.model_copy(update={"late": late})) for id, e in commit.evidence]
         if log is not None:
             log.add_commit(episode["id"], commit.as_json())
     memory.write(commit.revisions, commit.evidence)

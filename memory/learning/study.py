@@ -21,7 +21,7 @@ class Study:
 
     @property
     def plans(self) -> Sequence[Trail]:
-        return self.gate.wins
+        return [win for win in self.gate.wins if isinstance(win, Trail)]
 
     def admit(self, mined: Sequence[Rule]) -> list[StoredRule]:
         """Pass mined rules through the gate. A known one keeps its record, at its new priority."""

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from random import Random
 
 from mpr.memory.mining.miner import Habits, names_in
-from mpr.memory.rules.facts import Trail, words_of
+from mpr.memory.rules.facts import Trail
+from mpr.memory.rules.words import words_of
 from mpr.rule import StoredRule
 
 RELAX = 0.15

@@ -3,8 +3,10 @@
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
+from mpr.conversations.model import ToolCall
 from mpr.memory.recall.index import ANYTHING
 from mpr.memory.rules.facts import Trail
+from mpr.memory.rules.past import parsed
 from mpr.memory.store.snapshot import Snapshot
 from mpr.records import Hit, Recall, Seen, Shown
 from mpr.rule import shown as as_shown
@@ -13,6 +15,8 @@ from mpr.text import estimate_tokens, printable, quoted
 
 NEAR_MISSES = 3
 _VIEWS = 3
+MAX_PARSED = 20_000
+_IDS = re.compile(r"(?<!\S)[^\s\d]*+\d\S*")
 _THING = re.compile(r"(?<![\w-])([\w-]+) \d+\b")
 _MORE_THINGS = re.compile(rf"(?:, (?:and )?an? {ANYTHING})+")
 
@@ -35,6 +39,22 @@ def state_query(task: str, seen: Seen, last_action: str | None) -> str:
         result = _first(_MORE_THINGS.sub("", _THING.sub(ANYTHING, text)), 24)
         unnamed, named = (_first(_THING.sub(name, action), 8) for name in (ANYTHING, r"\1"))
         views = [f"{unnamed}. {result}", general, f"{named}. {result}"]
+    return "\n".join(dict.fromkeys(views))
+
+
+def call_query(request: str, last: ToolCall | None) -> str:
+    """The same for a conversation: the request, and the latest call with its result.
+
+    The call is named by its tool and the names of its arguments and fields. Their values say
+    little about which lesson applies, and without them the views repeat from turn to turn.
+    """
+    views = [_first(request, 40)]
+    if last is not None:
+        result = parsed((last["result"] or "")[:MAX_PARSED])
+        record = result[0] if isinstance(result, list) and result else result
+        gist = " ".join(record) if isinstance(record, dict) else _IDS.sub("", str(record)[:2000])
+        call = _first(" ".join([last["name"], *last["args"]]), 8)
+        views.append(f"{call}. {_first(gist, 24)}".replace("_", " "))
     return "\n".join(dict.fromkeys(views))
 
 

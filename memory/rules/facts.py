@@ -1,64 +1,33 @@
-"""The facts that conditions may read, worked out from what the agent itself saw and did."""
+"""The facts of an episode in an environment, worked out from what the agent itself saw and did."""
 
-import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
+from mpr.conversations.episodes import call_of, opening_of
+from mpr.memory.rules.past import Entry
+from mpr.memory.rules.scene import Scene
+from mpr.memory.rules.words import mentions, words_of
 from mpr.records import Episode, Move, Seen
 from mpr.syntax import Action, Syntax, kind_of, syntax_of
 
 Facts = dict[str, Any]
 
-FACTS = {
-    "task": "string: the goal, as it was given",
-    "words": "list: the task's words, in lower case",
-    "observation": "string: the latest observation",
-    "step": "int: how many actions were taken so far",
-    "done": "list: the names of the earlier actions that had an effect, in order",
-    "last": "string: the name of the previous action, or ''",
-    "history": "list: the earlier actions that had an effect, each as {name, args}",
-    "offered": "list: the names of the actions on offer now",
-    "state": "map: what the environment works out from its observations",
-}
-ACTION_FACTS = {
-    "name": "string: the action's name",
-    "text": "string: the whole command",
-    "args": "map: role -> argument, as written ('door 2')",
-    "kinds": "map: role -> argument without its number ('door')",
-    "named": "list: the roles whose kind the task mentions",
-    "repeats": "int: how often this very command was tried before",
-    "recent": "bool: this very command was already tried since the last progress",
-    "handled": "list: names of earlier effective actions that involved its first argument",
-    "seen": "list: the kinds last seen at the place that it involves",
-    "leads": "list: those of `seen` that the task mentions and that nothing was done to yet",
-}
-
-
-@dataclass(frozen=True)
-class Vocabulary:
-    """An environment's names. None means that they are not known, so any name passes."""
-
-    actions: Mapping[str, Sequence[str]] | None = None
-    """Action name -> its roles."""
-    state: Mapping[str, str] | None = None
-    """Key of `state` -> its meaning."""
-
-    @classmethod
-    def of(cls, start: Seen, explained: Mapping[str, str] | None = None) -> "Vocabulary":
-        state = dict.fromkeys(start.get("state", {}), "") | dict(explained or {})
-        actions = start.get("tools", {}) | syntax_of(start.get("syntax", {})).roles
-        return cls(actions or None, state or None)
-
-
-def words_of(text: str) -> tuple[str, ...]:
-    return tuple(re.findall(r"\w+", text.lower()))
+_mentions = lru_cache(maxsize=4096)(mentions)
 
 
 def goal_of(start: Seen) -> str:
     return start.get("task") or start["text"]
+
+
+class Command(NamedTuple):
+    """An action of a game, with its facts."""
+
+    name: str
+    facts: Facts
+    is_call: bool = False
 
 
 @dataclass(frozen=True)
@@ -72,6 +41,9 @@ class Situation:
     effective: tuple[Action, ...] = ()
     recent: frozenset[str] = frozenset()
     sightings: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    tools: Mapping[str, Sequence[str]] | None = None
+    past: tuple[Entry, ...] = ()
+    """Where the actions are `tools`: the episode so far, as a conversation."""
 
     @classmethod
     def at_start(cls, start: Seen) -> "Situation":
@@ -79,10 +51,14 @@ class Situation:
         earlier = tuple(map(syntax.parse, start.get("earlier", ())))
         recent = frozenset(action.text for action in earlier)
         sightings = start.get("sightings", {})
-        return cls(goal_of(start), syntax, start, earlier, earlier, recent, sightings)
+        tools = start.get("tools")
+        past = () if tools is None else tuple(map(Entry, opening_of(start)))
+        return cls(goal_of(start), syntax, start, earlier, earlier, recent, sightings, tools, past)
 
     def after(self, text: str, result: Seen) -> "Situation":
         action = self.syntax.parse(text)
+        ran = self.syntax.parse(result["received"]) if "received" in result else action
+        call = () if self.tools is None else (Entry(call_of(ran, self.tools, result)),)
         return Situation(
             self.task,
             self.syntax,
@@ -91,6 +67,8 @@ class Situation:
             self.effective if result.get("no_effect") else (*self.effective, action),
             (frozenset() if result.get("progress") else self.recent) | {action.text},
             {**self.sightings, **result.get("sightings", {})},
+            self.tools,
+            (*self.past, *call),
         )
 
     @property
@@ -124,6 +102,27 @@ class Situation:
         if text not in self._described:
             self._described[text] = self._describe(self.syntax.parse(text))
         return self._described[text]
+
+    def candidate(self, text: str) -> Command | Scene:
+        """An action with all the facts that a rule can read of it."""
+        if text not in self._candidates:
+            action = self.syntax.parse(text)
+            self._candidates[text] = (
+                Command(action.name, {**self.facts, "action": self.about(text)})
+                if self.tools is None
+                else self._scene(action, self.tools)
+            )
+        return self._candidates[text]
+
+    def _scene(self, action: Action, tools: Mapping[str, Sequence[str]]) -> Scene:
+        about = self.about(action.text)
+        given = {name: self.facts[name] for name in ("task", "offered", "state")}
+        given |= {f"action.{name}": about[name] for name in ("text", "recent", "seen", "leads")}
+        return Scene(call_of(action, tools), lambda: self.past, self.seen.get("time"), given)
+
+    @cached_property
+    def _candidates(self) -> dict[str, Command | Scene]:
+        return {}
 
     @cached_property
     def matches(self) -> dict[object, list[str]]:
@@ -202,9 +201,3 @@ class Trail:
 
 def _distinct(items: Iterable[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(items))
-
-
-@lru_cache(maxsize=4096)
-def _mentions(task: str, kind: str) -> bool:
-    wanted = " ".join(words_of(kind))
-    return bool(wanted) and f" {wanted} " in f" {' '.join(words_of(task))} "

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from mpr.memory.rules.conditions import applies, condition, matching
+from mpr.memory.rules.conditions import Block, blocks, matching
 from mpr.memory.rules.facts import Situation
 from mpr.memory.rules.power import Policy
-from mpr.records import Layer, Rejection
+from mpr.records import Rejection
 from mpr.rule import StoredRule
 
 
@@ -15,6 +15,8 @@ class Guard:
     def __init__(self, policy: Policy, situation: Situation) -> None:
         self.policy = policy
         self.situation = situation
+        # An episode has no person to ask, so an `ask` rule refuses.
+        self._unyielding = [*policy.constraints, *policy.asks]
         self.fired: list[str] = []
         self.yielded: list[str] = []
         self.preferred: StoredRule | None = None
@@ -30,30 +32,28 @@ class Guard:
         if rejection := self.check_constraints(action):
             return rejection
         if offered is None:
-            rule = next((r for r in self.policy.enforced if self._forbids(r, action)), None)
-            return self._rejection("rule", rule, action) if rule else None
-        if action in self._removed_by:
-            return self._rejection("rule", *self._removed_by[action])
-        return None
+            return self._first_block(self.policy.enforced, action)
+        if action not in self._removed_by:
+            return None
+        rule, witness = self._removed_by[action]
+        return Block(rule, self.situation.candidate(witness), None).rejection()
 
     def check_constraints(self, action: str) -> Rejection | None:
-        for rule in self.policy.constraints:
-            result = applies(rule, self.situation, action)
-            if result is not False:
-                note = "" if result else " (Its condition cannot be evaluated, so it blocks.)"
-                return self._rejection("constraint", rule, action, note)
-        return None
+        return self._first_block(self._unyielding, action)
 
     def shadowed(self, action: str) -> list[str]:
         """The advisory rules that would have blocked the action, had they been enforced."""
+        candidate = self.situation.candidate(action)
         return [
             rule.id
             for rule in self.policy.shadow
-            if self._forbids(rule, action) or self._prefers_another(rule, action)
+            if blocks(rule, candidate) or self._prefers_another(rule, action)
         ]
 
-    def _forbids(self, rule: StoredRule, action: str) -> bool:
-        return rule.effect == "forbid" and bool(applies(rule, self.situation, action))
+    def _first_block(self, rules: Sequence[StoredRule], action: str) -> Rejection | None:
+        candidate = self.situation.candidate(action)
+        block = next(filter(None, (blocks(rule, candidate) for rule in rules)), None)
+        return block.rejection() if block else None
 
     def _prefers_another(self, rule: StoredRule, action: str) -> bool:
         matches = matching(rule, self.situation) if rule.effect == "prefer" else []
@@ -61,8 +61,8 @@ class Guard:
 
     def _narrow(self, offered: Sequence[str]) -> list[str]:
         left = dict.fromkeys(offered)
-        for rule in self.policy.constraints:
-            blocked = matching(rule, self.situation, on_error=True)
+        for rule in self._unyielding:
+            blocked = matching(rule, self.situation)
             self._remove(left, rule, [action for action in blocked if action in left])
         for rule in self.policy.enforced:
             matches = [action for action in matching(rule, self.situation) if action in left]
@@ -88,7 +88,3 @@ class Guard:
         for action in actions:
             left.pop(action, None)
             self._removed_by[action] = (rule, witness or action)
-
-    def _rejection(self, layer: Layer, rule: StoredRule, action: str, note: str = "") -> Rejection:
-        facts = condition(rule.when).values(self.situation, action) if rule.when else {}
-        return Rejection(layer=layer, rule=rule.id, reason=rule.text + note, facts=facts)

@@ -9,6 +9,7 @@ from mpr.settings import Settings
 
 ON_REAL_TOOLS = Settings(attempts=1, review=True, enforce="forbid")
 """A real call cannot be undone or tried out, so nothing blocks one unless a person said so."""
+_ASKING = ("ask", "enforced", True)
 
 
 def in_order(rules: Iterable[StoredRule]) -> list[StoredRule]:
@@ -24,6 +25,8 @@ class Policy:
     enforced: Sequence[StoredRule] = ()
     """Sorted by `in_order`."""
     shadow: Sequence[StoredRule] = ()
+    asks: Sequence[StoredRule] = ()
+    """They hold a call until a person has decided. Only a person grants that."""
 
 
 def policy_for(
@@ -34,13 +37,15 @@ def policy_for(
     if not settings.guard:
         return Policy(shadow=in_order(active))
     constraints = in_order(rule for rule in active if rule.constraint)
+    asks = in_order(r for r in active if (r.effect, r.status, r.approved) == _ASKING)
     if settings.only is not None:
-        return Policy(constraints, in_order(settings.only))
+        only = in_order(rule for rule in settings.only if rule.effect != "ask")
+        return Policy(constraints, only, asks=asks)
     # A retry happens anyway, and only where replay is safe, so it tries new rules for free.
     on_trial = retry and settings.learn == "rules" and settings.gate
 
     def enforced(rule: StoredRule) -> bool:
-        if settings.enforce not in ("all", rule.effect):
+        if settings.enforce not in ("all", rule.effect) or rule.effect == "ask":
             return False
         if rule.approved:
             return rule.status == "enforced"
@@ -51,9 +56,10 @@ def policy_for(
         # What keeps a weak actor on track can hobble a strong one.
         return rule.effect == "forbid" or rule.actor in ("", actor) or settings.trust_rules
 
-    learned = in_order(rule for rule in active if not rule.constraint)
+    learned = in_order(rule for rule in active if not rule.constraint and rule not in asks)
     return Policy(
         constraints,
         [rule for rule in learned if enforced(rule)],
         [rule for rule in learned if not enforced(rule)],
+        asks,
     )

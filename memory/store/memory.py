@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from mpr.errors import InputError
-from mpr.memory.rules.conditions import check_rule
-from mpr.memory.rules.facts import Vocabulary
+from mpr.memory.rules.vocabulary import Vocabulary, check_rule
 from mpr.memory.store import curation, versions
 from mpr.memory.store.base import Store
 from mpr.memory.store.changes import Change, outdated, synced

@@ -15,8 +15,7 @@ from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
 from mpr.errors import InputError, StorageError
 from mpr.files import write_whole
-from mpr.memory.rules.conditions import check_rule
-from mpr.memory.rules.facts import Vocabulary
+from mpr.memory.rules.vocabulary import Vocabulary, check_rule
 from mpr.memory.store.curation import full_status
 from mpr.memory.store.formats import format_for
 from mpr.memory.store.plain_yaml import Fault, Node, read_yaml

@@ -10,8 +10,9 @@ from mpr.memory.learning.study import Study
 from mpr.memory.learning.trial import OutOfTrials, Result, Results
 from mpr.memory.mining.miner import mine
 from mpr.memory.mining.plans import shorten
-from mpr.memory.rules.facts import Trail, Vocabulary
+from mpr.memory.rules.facts import Trail
 from mpr.memory.rules.power import in_order
+from mpr.memory.rules.vocabulary import Vocabulary
 from mpr.nodes.state import Job
 from mpr.nodes.training.context import TrainingContext, TrainingState
 from mpr.nodes.training.rounds import play_jobs, write
@@ -82,7 +83,7 @@ class _Session:
             vocabulary,
             "mined",
             *where,
-            origin=[*plans, *self.experience.recent],
+            seen_in=[*plans, *self.experience.recent],
             wins=plans,
         )
         # A holder, a challenger and some pruning must all fit under the cap.

@@ -69,9 +69,12 @@ class Seen(TypedDict):
     task: NotRequired[str]
     syntax: NotRequired[dict[str, list[str]]]
     tools: NotRequired[dict[str, list[str]]]
+    schemas: NotRequired[dict[str, Any]]
+    system: NotRequired[str]
+    time: NotRequired[str]
     received: NotRequired[str]
     earlier: NotRequired[list[str]]
-    """At the start of a conversation's turn: the effective actions of its earlier turns."""
+    """In a turn that was recorded without its conversation: what its earlier turns had done."""
 
 
 Move = tuple[str, Seen]
@@ -149,6 +152,9 @@ class Lesson(TypedDict):
 
     reflection: str
     blamed: int | None
+    cited: NotRequired[int | None]
+    """In a conversation: the blamed step, counted from its first turn. `blamed` is None if that
+    step belongs to an earlier one."""
     ungrounded: str | None
     """Why the reflection was set aside, if it was."""
     edits: list[Edit]

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import json
+import re
 import sys
 
 import pytest
@@ -226,7 +227,7 @@ def overpaying_model(distiller_prompts):
     def reply(messages):
         system, latest = messages[0].content, messages[-1].content
         if "You maintain the rules" in system:
-            distiller_prompts.append(system)
+            distiller_prompts.append(latest)
             return json.dumps({"edits": [{"op": "add", "effect": "forbid", **rule}]})
         if "An agent lost" in system:
             return json.dumps({"step": 1, "cause": "It paid too much.", "lesson": "Pay less."})
@@ -241,7 +242,7 @@ def test_with_a_reset_a_loss_becomes_a_rule_on_arguments_that_wins_the_retry():
     prompts, memory = [], mpr.RuleMemory(embeddings=WordEmbeddings())
     result = mpr.build_agent(Till().environment, overpaying_model(prompts), memory).invoke({})
     assert (result["won"], result["attempt"]) == (True, 2)
-    assert "- pay: {amount}" in prompts[0]
+    assert re.search(r"- pay: .*amount", prompts[0])
 
 
 def test_without_a_reset_no_call_is_ever_repeated():

@@ -14,11 +14,11 @@ from langgraph.types import Command
 from middleware_shop import LIMIT, Shop, answers, forbid, refund
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
+from mpr.conversations.holds import POSTPONED
 from mpr.errors import InputError
-from mpr.live.checks import POSTPONED
+from mpr.live.supervisor import GIVING_UP
 from mpr.memory.store.memory import RuleMemory
 from mpr.middleware import RuleMiddleware
-from mpr.middleware.hooks import GIVING_UP
 from mpr.rule import StoredRule
 
 both = pytest.mark.parametrize("mode", ["sync", "async"])

@@ -54,7 +54,7 @@ def test_a_failure_becomes_advice_and_nothing_is_retried(tmp_path, mode, evaluat
     shop.run(refund(900), mode=mode)
     [rule] = shop.rules.memory().rules()
     assert (rule.status, rule.when, shop.ran) == ("advisory", LIMIT.when, [900])
-    assert "Too much." in shop.studied[0] and "refund: {order} {amount}" in shop.studied[1]
+    assert "Too much." in shop.studied[0] and "- refund: Pay back." in shop.studied[1]
     shop.run(refund(900), mode=mode)
     assert LIMIT.text in shop.prompts[-1][0].text and shop.ran == [900, 900]
 

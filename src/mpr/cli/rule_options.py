@@ -9,7 +9,7 @@ from mpr.errors import InputError
 from mpr.text import one_line
 
 if TYPE_CHECKING:
-    from mpr.memory.rules.facts import Vocabulary
+    from mpr.memory.rules.vocabulary import Vocabulary
     from mpr.memory.store.memory import RuleMemory
     from mpr.rule import StoredRule
 

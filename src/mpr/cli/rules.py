@@ -124,7 +124,7 @@ def add(
     data: Data = None,
 ) -> None:
     """State a rule of your own. A `forbid` is a constraint that never yields."""
-    from mpr.memory.rules.conditions import check_rule
+    from mpr.memory.rules.vocabulary import check_rule
     from mpr.memory.store.curation import make_rule
 
     _refuse_blank(action, when)

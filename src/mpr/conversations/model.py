@@ -6,6 +6,7 @@ from typing import Literal, NotRequired
 
 from typing_extensions import TypedDict
 
+from mpr.conversations.holds import held_by_text
 from mpr.records import Json, Rejection
 
 Speaker = Literal["system", "user", "agent"]
@@ -67,6 +68,8 @@ class Conversation(TypedDict):
     comment: NotRequired[str]
     judged_from: NotRequired[int]
     """The verdict is about the events from this one on. Those before it are earlier turns."""
+    partial: NotRequired[bool]
+    """Some earlier turns have expired, so a rule would not see here what it saw at the time."""
 
 
 def begins_with_error(tool: str, result: str) -> bool:
@@ -108,5 +111,6 @@ class Transcript:
             return None
         call = waiting.pop(0)
         call["result"] = text
-        call["status"] = "failed" if error or self._failed(call["name"], text) else "ok"
+        failed = error or self._failed(call["name"], text)
+        call["status"] = held_by_text(text) or ("failed" if failed else "ok")
         return call

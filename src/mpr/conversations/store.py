@@ -1,28 +1,23 @@
 """Recorded turns on disk: ROOT/NAMESPACE/DAY/RUN_ID, each a run folder of one episode.
 
-A folder for each turn means that writers share no file and that recording reads no history. A
-folder for each day means that expiry looks at no turn.
+A folder for each turn means that writers share no file but the day's index, and that recording
+reads no history. A folder for each day means that expiry looks at no turn. Beside its episode, a
+turn holds what it added to the conversation, and names the turn before it.
 """
 
-import re
+import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Mapping
 from contextlib import suppress
 from datetime import UTC, date, datetime
-from itertools import islice
 from pathlib import Path
 from uuid import uuid4
 
+from mpr.conversations.recorded import DAY, INDEX, NAMESPACE, RUN_ID, TURN, Recorded, RecordedTurn
 from mpr.errors import InputError, StorageError
-from mpr.memory.rules.facts import Trail
+from mpr.files import write_whole
 from mpr.memory.store.chroma import key_of
-from mpr.runs.folder import Run
-
-WINS_KEPT = 50
-_DAY = "[0-9][0-9][0-9][0-9]-[0-9][0-9]-[0-9][0-9]"
-_NAMESPACE = "[0-9a-f]" * len(key_of(""))
-_RUN_ID = re.compile(r"[A-Za-z0-9_-]{1,64}")
-_WON = "won.txt"
+from mpr.rule import digest
 
 
 def beside(memory: str | Path | None) -> Path | None:
@@ -41,7 +36,7 @@ class Conversations:
         self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
         day = self.root / key_of(namespace) / today().isoformat()
         day.mkdir(parents=True, exist_ok=True)
-        if wanted and _RUN_ID.fullmatch(wanted) and not self._locate(namespace, wanted):
+        if wanted and RUN_ID.fullmatch(wanted) and not self.recorded(namespace).path(wanted):
             with suppress(FileExistsError):
                 (day / wanted).mkdir()
                 return day / wanted
@@ -50,50 +45,46 @@ class Conversations:
         return path
 
     def find(self, namespace: str, run_id: str) -> Path:
-        if path := self._locate(namespace, run_id):
+        if path := self.recorded(namespace).path(run_id):
             return path
         raise InputError(
             f"The namespace {namespace!r} has no recorded run {run_id[:80]!r}. Give the result's "
             "`mpr_run_id` and its namespace, within the retention period."
         )
 
-    def note_win(self, path: Path) -> None:
-        # One short write in append mode does not mix with another process's.
-        with path.with_name(_WON).open("a") as file:
-            file.write(f"{path.name}\n")
+    def latest_of(self, namespace: str, thread_id: str) -> Path | None:
+        """The last turn of one of the host's threads."""
+        recorded, key = self.recorded(namespace), thread_key(thread_id)
+        rows = (row for row in reversed(recorded.listings.values()) if row["thread"] == key)
+        return next((recorded.path(row["id"]) for row in rows), None)
 
-    def wins(self, namespace: str) -> list[Trail]:
-        """The latest turns that went well, which a new rule must not have blocked."""
-        trails = []
-        for path in dict.fromkeys(islice(self._won(namespace), WINS_KEPT)):
-            # One that expired meanwhile, or is damaged, must not stop all learning.
-            with suppress(InputError):
-                episode = Run(path).episode(path.name)
-                trails += [Trail.of(episode)] if episode["outcome"] == "won" else []
-        return trails
+    def recorded(self, namespace: str) -> Recorded:
+        return Recorded(self.root / key_of(namespace))
+
+    def save(self, path: Path, turn: RecordedTurn) -> None:
+        write_whole(path / TURN, json.dumps(turn, separators=(",", ":")).encode())
+
+    def add_to_index(self, path: Path, fields: Mapping[str, object]) -> None:
+        """The fields of a `Listing`, or those that have changed."""
+        # One write in append mode does not mix with another process's.
+        with path.with_name(INDEX).open("ab", buffering=0) as file:
+            file.write(json.dumps({"id": path.name, **fields}).encode() + b"\n")
 
     def expire(self, days: int) -> None:
-        for day in list(self.root.glob(f"{_NAMESPACE}/{_DAY}")):
+        for day in list(self.root.glob(f"{NAMESPACE}/{DAY}")):
             if (today() - date.fromisoformat(day.name)).days > days:
                 _delete(day)
 
     def has(self, namespace: str) -> bool:
-        return bool(self._days(namespace))
+        return bool(self.recorded(namespace).days)
 
     def purge(self, namespace: str) -> None:
         _delete(self.root / key_of(namespace))
 
-    def _days(self, namespace: str) -> list[Path]:
-        return sorted((self.root / key_of(namespace)).glob(_DAY), reverse=True)
 
-    def _locate(self, namespace: str, run_id: str) -> Path | None:
-        days = self._days(namespace) if _RUN_ID.fullmatch(run_id) else []
-        return next((day / run_id for day in days if (day / run_id).is_dir()), None)
-
-    def _won(self, namespace: str) -> Iterator[Path]:
-        for day in self._days(namespace):
-            with suppress(FileNotFoundError):
-                yield from (day / name for name in reversed((day / _WON).read_text().split()))
+def thread_key(thread_id: object) -> str:
+    """A thread's id may name a customer."""
+    return digest(str(thread_id))[:16]
 
 
 def today() -> date:

@@ -181,14 +181,15 @@ class StepView:
         if shown is None or shown["when"] is None:
             return None
         # CEL takes a third of the time to open a run, if it is imported up front.
-        from mpr.memory.rules.conditions import applies, condition, matching
+        from mpr.memory.rules.cel import condition
+        from mpr.memory.rules.conditions import applies, matching
 
         rule, situation = _runnable(shown), self.situation
         taken = [self.step["action"]] if self.step else []
         try:
             matches = [action for action in taken if applies(rule, situation, action)]
             for action in matches or matching(rule, situation):
-                return action, condition(shown["when"]).values(situation, action)
+                return action, condition(shown["when"]).values(situation.candidate(action).facts)
         except InputError:
             pass  # Another release may have accepted a condition that this one does not.
         return None

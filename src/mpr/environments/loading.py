@@ -17,7 +17,7 @@ from mpr.environments.question_rows import read_questions
 from mpr.environments.questions import QuestionFile
 from mpr.environments.sessions import Sessions
 from mpr.errors import InputError, MprError
-from mpr.memory.rules.facts import Vocabulary
+from mpr.memory.rules.vocabulary import Vocabulary
 from mpr.text import one_line
 
 DEFAULT_SPLITS = {True: "valid_train", False: "valid_unseen"}

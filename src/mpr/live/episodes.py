@@ -1,34 +1,55 @@
-"""A finished turn as an episode, the form that the learner and the debugger read."""
+"""A finished turn as an episode, the form that the gate and the debugger read."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 
-from mpr.live.checks import forbids, objection
-from mpr.live.turn import Exchange, Turn
+from mpr.conversations.episodes import REPLY
+from mpr.conversations.model import Event, Tool, ToolCall
+from mpr.conversations.redaction import MAX_TEXT
+from mpr.live.state import Turn
 from mpr.memory.learning.signals import signals_of
-from mpr.memory.rules.facts import Situation
+from mpr.memory.rules.calls import CallGuard
+from mpr.memory.rules.past import Entry
+from mpr.memory.rules.power import ON_REAL_TOOLS
+from mpr.memory.rules.scene import Scene
 from mpr.memory.store.snapshot import Snapshot
-from mpr.records import Episode, Recall, Seen, Step, Try
+from mpr.records import Episode, Recall, Rejection, Seen, Step, Try
 from mpr.rule import shown
-from mpr.settings import Settings
+from mpr.syntax import tool_action
+from mpr.verdicts import Verdict
 
 ENVIRONMENT = "middleware"
-REPLY = "(reply)"
-"""The last step's action. No tool can have this name."""
+_SETTINGS = ON_REAL_TOOLS.as_json()
 
-Verdict = tuple[bool, str]
-"""Whether a turn went well, and a comment."""
+
+def shadows(
+    turn: Turn, guard: CallGuard, past: Callable[[], Sequence[Entry]]
+) -> dict[int, list[str]]:
+    """By an event's number: the rules that would have blocked it, counted on the real values."""
+    entries = [Entry(event) for event in turn["events"]]
+
+    def would_block(number: int, call: ToolCall) -> list[str]:
+        scene = Scene(call, lambda: [*past(), *entries[:number]])
+        return [block.rejection()["rule"] or "" for block in guard.shadow(scene)]
+
+    own = list(enumerate(entries))[turn["own"] :]
+    return {number: would_block(number, entry.call) for number, entry in own if entry.call}
 
 
 def episode_of(
-    run_id: str, turn: Turn, exchanges: Sequence[Exchange], reply: str, snapshot: Snapshot
+    run_id: str,
+    turn: Turn,
+    tools: Mapping[str, Tool],
+    shadow: Mapping[int, list[str]],
+    snapshot: Snapshot | None,
 ) -> Episode:
-    """Not judged, and not redacted: would-be blocks are counted on the real arguments."""
-    # Marked as without effect, so that back-tests never hold a rule against the reply.
-    result = Seen(text=reply, no_effect=True)
-    last = Exchange(id="", batch="", thought="", action=REPLY, result=result, rejection=None)
-    steps = _steps(turn, [*exchanges, last], snapshot)
-    used = {id_ for step in steps for id_ in step["fired"] + step["shadow"]} & snapshot.rules.keys()
+    """Not judged yet. The turn's events are redacted already."""
+    steps = _steps(turn, shadow)
+    rules = snapshot.rules if snapshot else {}
+    used = {id_ for step in steps for id_ in step["fired"] + step["shadow"] if id_ in rules}
+    own = turn["events"][turn["own"] :]
+    request = next((e["text"] for e in own if e["type"] == "said" and e["by"] == "user"), "")
+    roles = {name: list(tool["parameters"].get("properties", ())) for name, tool in tools.items()}
     return Episode(
         id=run_id,
         kind="attempt",
@@ -36,12 +57,12 @@ def episode_of(
         attempt=1,
         actor=turn["actor"],
         environment=ENVIRONMENT,
-        settings=Settings(attempts=1, review=True).as_json(),
-        memory=snapshot.version,
-        start={**turn["start"], "tools": turn["tools"]},
+        settings=_SETTINGS,
+        memory=snapshot.version if snapshot else None,
+        start=Seen(text=request, task=request, tools=roles),
         steps=steps,
         unfinished=[],
-        rules={id_: shown(snapshot.rules[id_]) for id_ in sorted(used)} | turn["rules"],
+        rules={id_: shown(rules[id_]) for id_ in sorted(used)} | turn["rules"],
         outcome="unjudged",
         stop="not judged yet",
         fatal=False,
@@ -52,46 +73,62 @@ def episode_of(
 
 
 def judged(episode: Episode, verdict: Verdict) -> Episode:
-    passed, comment = verdict
     result = episode.copy()
-    result["outcome"] = "won" if passed else "lost"
-    result["stop"] = comment or result["outcome"]
+    result["outcome"] = "won" if verdict.passed else "lost"
+    result["stop"] = verdict.comment or result["outcome"]
     result["lesson"] = None
     at_reply = ("no_effect", len(episode["steps"]))
     result["signals"] = [s for s in signals_of(result) if (s["kind"], s["step"]) != at_reply]
     return result
 
 
-def _steps(turn: Turn, exchanges: Sequence[Exchange], snapshot: Snapshot) -> list[Step]:
-    """A refused call is a try of the next step that was taken."""
-    advisory = forbids(snapshot, enforced=False)
-    situation = Situation.at_start(turn["start"])
+def _steps(turn: Turn, shadow: Mapping[int, list[str]]) -> list[Step]:
+    """A call that did not run is a try of the next step that was taken."""
     steps: list[Step] = []
     tries: list[Try] = []
-    for index, each in enumerate(exchanges):
-        action, rejection = each["action"], each["rejection"]
-        tries.append(Try(action=action, thought=each["thought"], calls=[], rejection=rejection))
-        if rejection:
-            continue
-        recalls = [recall for at, recall in turn["recalls"] if index - len(tries) < at <= index]
-        fired = [t["rejection"]["rule"] for t in tries if t["rejection"]]
-        watching = [] if action == REPLY else advisory
+    recalls = list(turn["recalls"])
+    thought = ""
+
+    def add(number: int, action: str, result: Seen) -> None:
+        due = [recall for at, recall in recalls if at <= number]
+        del recalls[: len(due)]
+        fired = [each["rejection"]["rule"] for each in tries if each["rejection"]]
         steps.append(
             Step(
-                recall=_merged(recalls),
-                tries=tries,
+                recall=_merged(due),
+                tries=list(tries),
                 action=action,
                 by="actor",
                 choices=None,
                 allowed=None,
                 fired=[id_ for id_ in dict.fromkeys(fired) if id_],
                 yielded=[],
-                shadow=[rule.id for rule in watching if objection([rule], situation, action)],
-                result=each["result"],
+                shadow=shadow.get(number, []),
+                result=result,
             )
         )
-        situation, tries = situation.after(action, each["result"]), []
+        tries.clear()
+
+    for number, event in list(enumerate(turn["events"]))[turn["own"] :]:
+        if event["type"] == "said":
+            thought = event["text"] if event["by"] == "agent" else ""
+        elif event["status"] != "postponed":
+            action, rejection = tool_action(event["name"], event["args"]), _rejection(event)
+            tries.append(Try(action=action, thought=thought, calls=[], rejection=rejection))
+            thought = ""
+            if rejection is None:
+                text = (event["result"] or "")[:MAX_TEXT]
+                add(number, action, Seen(text=text, no_effect=event["status"] != "ok"))
+    tries.append(Try(action=REPLY, thought="", calls=[], rejection=None))
+    add(len(turn["events"]), REPLY, Seen(text=thought, no_effect=True))
     return steps
+
+
+def _rejection(call: Event) -> Rejection | None:
+    if call["type"] == "said" or call["status"] in ("ok", "failed"):
+        return None
+    reason = call["result"] or "It never ran."
+    return call.get("rejection", Rejection(layer="environment", rule=None, reason=reason, facts={}))
 
 
 def _merged(recalls: Sequence[Recall]) -> Recall | None:

@@ -1,16 +1,14 @@
 """Recalling rules into the host's system message."""
 
-from collections.abc import Sequence
-
 from langchain_core.messages import SystemMessage
 
+from mpr.conversations.model import calls_in
 from mpr.conversations.redaction import Redactor
-from mpr.live.turn import Exchange, Turn
+from mpr.live.state import Turn
+from mpr.live.turn import as_shown
 from mpr.memory.recall import retrieval
-from mpr.memory.rules.facts import goal_of
+from mpr.memory.rules.power import ON_REAL_TOOLS
 from mpr.memory.store.snapshot import Snapshot
-from mpr.records import Seen
-from mpr.settings import Settings
 
 INTRODUCTION = (
     "Lines inside <rules> are lessons from earlier conversations. Follow those that apply, unless "
@@ -18,20 +16,18 @@ INTRODUCTION = (
 )
 
 
-def recalled(turn: Turn, own: Sequence[Exchange], snapshot: Snapshot, redactor: Redactor) -> Turn:
+def recalled(turn: Turn, snapshot: Snapshot, redactor: Redactor) -> Turn:
     """The turn with the rules that fit its latest result, under one cap for the whole turn."""
     if not snapshot.rules:
         return turn
-    settings, last = Settings(), own[-1] if own else None
+    events = as_shown(turn)[turn["own"] :]
+    said = (e["text"] for e in events if e["type"] == "said" and e["by"] == "user")
+    last = next(reversed(calls_in(events)), None)
     # The query is recorded, and goes to the embedder, which may be someone else's server.
-    query = retrieval.state_query(
-        redactor.text(goal_of(turn["start"])),
-        Seen(text=redactor.text(last["result"]["text"]) if last else ""),
-        redactor.action(last["action"]) if last else None,
-    )
+    query = retrieval.call_query(redactor.text(next(said, "")), last and redactor.call(last))
     earlier = [each for _, each in turn["recalls"]]
-    found, rules = retrieval.recall_more(snapshot, query, earlier, turn["rules"], settings)
-    return {**turn, "recalls": [*turn["recalls"], (len(own), found)], "rules": rules}
+    found, rules = retrieval.recall_more(snapshot, query, earlier, turn["rules"], ON_REAL_TOOLS)
+    return turn | {"recalls": [*turn["recalls"], (len(turn["events"]), found)], "rules": rules}
 
 
 def with_rules(system: SystemMessage | None, turn: Turn) -> SystemMessage | None:

@@ -1,106 +1,150 @@
-"""Recording a turn, and turning a verdict on it into evidence and rules."""
+"""Turning a verdict on a recorded turn into evidence and rules."""
 
-import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import cast
 
+from mpr.conversations.episodes import TurnEpisode
 from mpr.conversations.store import Conversations
-from mpr.errors import InputError, MprError
-from mpr.live.episodes import ENVIRONMENT, Verdict, judged
+from mpr.errors import InputError
+from mpr.live.episodes import judged
+from mpr.memory.learning.backtest import CallTrail
 from mpr.memory.learning.distillation import Distiller
 from mpr.memory.learning.ledger import Commit
-from mpr.memory.learning.outcomes import evidence_of, judge
 from mpr.memory.learning.reflection import Background, reflect
-from mpr.memory.rules.facts import Vocabulary
+from mpr.memory.learning.step import learn_from
+from mpr.memory.rules.vocabulary import vocabulary_of
 from mpr.memory.store.memory import RuleMemory
 from mpr.models.chat import Chat
-from mpr.records import Decision, Episode
+from mpr.records import Decision, Episode, Json, Lesson
+from mpr.rule import digest
 from mpr.runs.folder import Run
-from mpr.runs.journal import RunJournal, new_header
+from mpr.runs.journal import RunJournal
+from mpr.verdicts import Verdict
 
 FEEDBACK_WAIT = 600
 """Seconds to wait for other feedback on the same run, which may be asking a model."""
 
-log = logging.getLogger("mpr.middleware")
-
-
-@contextmanager
-def logged(what: str) -> Iterator[None]:
-    """For work whose failure must not fail the host's run."""
-    try:
-        yield
-    except Exception as error:
-        ours = isinstance(error, MprError)
-        log.warning("Could not %s: %s", what, error if ours else repr(error), exc_info=not ours)
-
 
 @dataclass(frozen=True)
 class Learner:
-    """For one namespace. All that it is given is redacted already."""
+    """For one namespace. It reads only what was recorded, which is redacted already."""
 
     chat: Chat | None
     memory: RuleMemory
     conversations: Conversations
+    reflector_prompt: str | None = None
+    distiller_prompt: str | None = None
 
-    def record(self, path: Path, episode: Episode, verdict: Verdict | None) -> None:
-        """The turn is saved first, so that feedback can still use it if learning fails."""
-        identity = {"label": self.memory.namespace, "actor": episode["actor"], "run": episode["id"]}
-        header = new_header(ENVIRONMENT, identity, memory_version=episode["memory"])
-        episode = judged(episode, verdict) if verdict else episode
-        rules = self.memory.snapshot().rules
-        used = [rules[id_].model_dump(mode="json") for id_ in episode["rules"] if id_ in rules]
-        with RunJournal(path, header) as journal:
-            journal.append({"type": "rules", "version": episode["memory"], "revisions": used})
-            journal.add_episode(episode)
-            with logged(f"learn from the run {episode['id']}"):
-                episode = self._with_lesson(episode)
-                if episode["lesson"]:
-                    journal.add_episode(episode)
-            with logged(f"update the memory after the run {episode['id']}"):
-                self._commit(journal, episode, late=False)
-            journal.append({"type": "end", "stop": ""})
+    @property
+    def writes_rules(self) -> bool:
+        return self.chat is not None and not self.memory.frozen
 
-    def feedback(self, path: Path, verdict: Verdict) -> list[Decision]:
-        with RunJournal(path, Run(path).header, wait=FEEDBACK_WAIT) as journal:
+    def reflect(self, path: Path) -> Lesson:
+        """Why a turn that was recorded as failed did fail."""
+        return self._reflect(self._whole(Run(path).episode(path.name)))
+
+    def distil(self, path: Path, lesson: Lesson) -> Lesson:
+        return self._distil(self._whole(Run(path).episode(path.name)), lesson)
+
+    def commit(self, path: Path, lesson: Lesson | None) -> list[Decision]:
+        """Pass the evaluator's verdict, and the lesson if there is one, through the gate."""
+        with _opened(path) as journal:
+            episode = journal.episode(path.name)
+            if lesson is not None:
+                episode["lesson"] = lesson
+                journal.add_episode(episode)
+            return self._commit(self._whole(episode), _Log(journal, "evaluator"))
+
+    def feedback(self, path: Path, verdict: Verdict, whole: bool) -> list[Decision]:
+        """Each different comment is learned from once."""
+        with _opened(path) as journal:
+            log = _Log(journal, digest([verdict, whole])[:16], late=True)
             episode, before = journal.episode(path.name), journal.commit(path.name)
             if before and before["late"]:
-                if (episode["outcome"] == "won") != verdict[0]:
+                if (episode["outcome"] == "won") != verdict.passed:
                     raise InputError(
                         f"The run {path.name} already has the opposite feedback. To undo what it "
                         "taught, use `mpr rules retire`."
                     )
-                return Commit.from_json(before).decisions
-            episode = self._with_lesson(judged(episode, verdict))
+                # Release 0.1 did not mark which feedback a commit answered.
+                says_more = whole or verdict.comment not in episode["stop"]
+                if not says_more and "feedback" not in before:
+                    return Commit.from_json(before).decisions
+                if not says_more:
+                    log = _Log(journal, before["feedback"], late=True)
+                whole = whole or before.get("whole", False)
+            if log.commit(path.name) is not None:
+                return self._commit(self._whole(episode, whole), log)
+            episode = judged(episode, verdict)
+            case = self._whole(episode, whole)
+            if not verdict.passed and self.writes_rules:
+                episode["lesson"] = case["lesson"] = self._distil(case, self._reflect(case))
             # This fails if the namespace was purged meanwhile, so no rule outlives the purge.
             journal.add_episode(episode)
-            decisions = self._commit(journal, episode, late=True)
-            journal.append({"type": "end", "stop": ""})
-            return decisions
+            self.conversations.add_to_index(path, {**verdict._asdict(), "whole": whole})
+            return self._commit(case, _Log(journal, log.feedback, late=True, whole=whole))
 
-    def _with_lesson(self, episode: Episode) -> Episode:
-        if episode["outcome"] != "lost" or self.chat is None or self.memory.frozen:
-            return episode
-        episode = {**episode, "lesson": reflect(self.chat, episode, Background())}
-        distiller = Distiller(self.chat, self.memory.snapshot(), Vocabulary.of(episode["start"]))
-        return {**episode, "lesson": distiller.distil(episode, Background())}
+    def _whole(self, episode: Episode, whole: bool = False) -> Episode:
+        recorded = self.conversations.recorded(self.memory.namespace)
+        conversation = recorded.conversation(episode["id"], whole)
+        conversation["passed"] = episode["outcome"] == "won"
+        if episode["stop"] != episode["outcome"]:
+            conversation["comment"] = episode["stop"]
+        return cast(TurnEpisode, {**episode, "conversation": conversation})
 
-    def _commit(self, journal: RunJournal, episode: Episode, late: bool) -> list[Decision]:
-        commit = Commit() if self.memory.frozen else self._changes(episode)
-        commit.evidence = [(id_, e.model_copy(update={"late": late})) for id_, e in commit.evidence]
-        if (commit.revisions or commit.evidence) and journal.path.exists():
-            self.memory.write(commit.revisions, commit.evidence)
-        if episode["outcome"] == "won":
-            self.conversations.note_win(journal.path)
-        journal.add_commit(episode["id"], commit.as_json() | {"late": late})
+    def _reflect(self, case: Episode) -> Lesson:
+        assert self.chat is not None
+        return reflect(self.chat, case, Background(), self.reflector_prompt)
+
+    def _distil(self, case: Episode, lesson: Lesson) -> Lesson:
+        assert self.chat is not None
+        snapshot, vocabulary = self.memory.snapshot(), vocabulary_of(case)
+        distiller = Distiller(self.chat, snapshot, vocabulary, self.distiller_prompt)
+        return distiller.distil({**case, "lesson": lesson}, Background())
+
+    def _commit(self, case: Episode, log: "_Log") -> list[Decision]:
+        if self.memory.frozen:
+            commit = Commit()
+            log.add_commit(case["id"], commit.as_json())
+        else:
+            passes = self._passes(case["lesson"]) if case["lesson"] else []
+            commit = learn_from(
+                case, self.memory, passes, replay_safe=False, log=log, late=log.late
+            )
+        log.journal.append({"type": "end", "stop": ""})
         return commit.decisions
 
-    def _changes(self, episode: Episode) -> Commit:
-        snapshot = self.memory.snapshot()
-        if episode["outcome"] == "unjudged":
-            # With no outcome, that a rule was recalled says nothing. That it blocked does.
-            acted = [(id_, e) for id_, e in evidence_of(episode) if e.fired or e.shadow]
-            return Commit(evidence=[pair for pair in acted if pair[0] in snapshot.rules])
-        wins = self.conversations.wins(self.memory.namespace) if episode["lesson"] else []
-        return judge(episode, snapshot, wins, replay_safe=False)
+    def _passes(self, lesson: Lesson) -> list[CallTrail]:
+        """Every retained turn that went well and that one of the lesson's rules could touch."""
+        rules = [edit["rule"] for edit in lesson["edits"] if edit["rule"]]
+        tools = {rule["action"] for rule in rules if rule["effect"] != "advise"}
+        recorded = self.conversations.recorded(self.memory.namespace)
+        rows = [
+            row
+            for row in (recorded.standing() if tools else ())
+            if row.get("passed") and (row.get("whole") or tools & {None, *row["tools"]})
+        ]
+        return [CallTrail.of(each) for each in recorded.conversations(rows) if not each["partial"]]
+
+
+@dataclass(frozen=True)
+class _Log:
+    """A turn's commits, of which only the one for this feedback counts as known."""
+
+    journal: RunJournal
+    feedback: str
+    late: bool = False
+    whole: bool = False
+
+    def commit(self, key: str) -> Json | None:
+        events = reversed(self.journal.run.events)
+        return next((event for event in events if event.get("feedback") == self.feedback), None)
+
+    def add_commit(self, key: str, commit: Json) -> None:
+        marks = {"late": self.late, "feedback": self.feedback, "whole": self.whole}
+        self.journal.add_commit(key, commit | marks)
+
+
+def _opened(path: Path) -> RunJournal:
+    return RunJournal(path, Run(path).header, wait=FEEDBACK_WAIT)

@@ -1,26 +1,26 @@
 """Which namespace a request belongs to, and that namespace's memory."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
-
-from langchain_core.embeddings import Embeddings
+from weakref import WeakKeyDictionary
 
 from mpr.errors import InputError
+from mpr.live.options import Options
+from mpr.live.rulebook import Rulebook
 from mpr.memory.store.memory import RuleMemory
+from mpr.memory.store.snapshot import Snapshot
+from mpr.rule import Evidence
 
-Namespace = str | Callable[[Any], str]
 MEMORIES_KEPT = 256
 
 
 class Tenants:
-    def __init__(
-        self,
-        memory: RuleMemory | str | Path,
-        namespace: Namespace | None,
-        embeddings: Embeddings | None,
-    ) -> None:
+    def __init__(self, memory: RuleMemory | str | Path, options: Options) -> None:
+        namespace, embeddings = options.namespace, options.embeddings
+        self._challenge = options.challenge
+        self._books: WeakKeyDictionary[RuleMemory, tuple[str, Rulebook]] = WeakKeyDictionary()
         self._given = memory if isinstance(memory, RuleMemory) else None
         if self._given and (namespace is not None or embeddings is not None):
             raise InputError(
@@ -34,6 +34,19 @@ class Tenants:
         self.memory = lru_cache(maxsize=MEMORIES_KEPT)(self._open)
         # Opening reads nothing yet, but it refuses a bad location now and not in a request.
         self.memory(usual if callable(self._namespace) else self.named(None))
+
+    def rules(self, namespace: str, fresh: bool | None) -> tuple[Snapshot, Rulebook]:
+        memory = self.memory(namespace)
+        snapshot = memory.snapshot()
+        version, rulebook = self._books.get(memory, (None, None))
+        if rulebook is None or version != snapshot.version:
+            rulebook = Rulebook(snapshot, self._challenge)
+            self._books[memory] = snapshot.version, rulebook
+        return snapshot, rulebook
+
+    def note(self, namespace: str, evidence: Sequence[tuple[str, Evidence]], spool: Path) -> None:
+        if evidence:
+            self.memory(namespace).write(evidence=evidence)
 
     def of_request(self, context: Any) -> str:
         """A failure here does fail the run: any fallback would be another tenant's rules."""

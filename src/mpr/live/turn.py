@@ -1,143 +1,197 @@
-"""What the middleware keeps in the agent's state: one turn, and the thread's tool calls."""
+"""Keeping a turn's events in step with its messages."""
 
+import json
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Annotated, Any, NotRequired
+from typing import Any, cast
+from uuid import uuid4
 
-from langchain.agents.middleware.types import AgentState, OmitFromInput, PrivateStateAttr
-from langchain_core.messages import AIMessage, AnyMessage, HumanMessage, ToolCall, ToolMessage
-from typing_extensions import TypedDict
+from langchain_core.messages import AIMessage, AnyMessage, ToolMessage
 
-from mpr.memory.rules.facts import Situation
-from mpr.records import Recall, Rejection, Seen, Shown
-from mpr.syntax import tool_action
-
-NOTE = "mpr"
-"""The key, in a tool message's `response_metadata`, of what the check made of its call."""
-MESSAGES_SHOWN = 4
+from mpr.conversations.model import CallStatus, Event, FailureTest, Said, Tool, ToolCall, calls_in
+from mpr.live.messages import events_in, messages_of
+from mpr.live.state import Checked, State, Turn
+from mpr.records import Json
+from mpr.syntax import syntax_of
 
 
-class Exchange(TypedDict):
-    """A tool call and its answer."""
-
-    id: str
-    batch: str
-    """The model's message that made the call."""
-    thought: str
-    action: str
-    result: Seen
-    rejection: Rejection | None
-
-
-class Turn(TypedDict):
-    """One run of the agent, from a request to its reply."""
-
-    namespace: str
-    start: Seen
-    first_message: str | None
-    began: float
-    before: int
-    """How many of the thread's exchanges belong to earlier turns."""
-    actor: str
-    tools: dict[str, list[str]]
-    recalls: list[tuple[int, Recall]]
-    """Each with the number of this turn's exchanges that came before it."""
-    rules: dict[str, Shown]
-
-
-class RuleState(AgentState[Any]):
-    mpr_run_id: NotRequired[Annotated[str | None, OmitFromInput]]
-    mpr_turn: NotRequired[Annotated[Turn | None, PrivateStateAttr]]
-    mpr_exchanges: NotRequired[Annotated[list[Exchange], PrivateStateAttr]]
-
-
-State = Mapping[str, Any]
-
-
-def begin(state: State, namespace: str) -> Turn:
-    said = [m for m in state["messages"] if isinstance(m, HumanMessage | AIMessage) and m.text]
-    request = next((m for m in reversed(said) if isinstance(m, HumanMessage)), None)
-    # The newest first, since prompts cut a long start at its end.
-    lines = [f"{m.type}: {m.text}" for m in reversed(said[-MESSAGES_SHOWN:])]
-    past = exchanges_of(state)
-    return Turn(
+def begin(state: State, namespace: str, failed: FailureTest) -> Turn:
+    """A turn that an error or a pause left unfinished becomes the past of this one."""
+    thread, unfinished = state.get("mpr_thread"), state.get("mpr_turn")
+    turn = Turn(
+        key=uuid4().hex,
         namespace=namespace,
-        start=Seen(
-            text="\nBefore that, ".join(lines),
-            task=str(request.text) if request else "",
-            earlier=[each["action"] for each in past if not each["result"].get("no_effect")],
-        ),
-        first_message=request.id if request else None,
         began=time.time(),
-        before=len(past),
         actor="",
-        tools={},
+        events=[],
+        own=0,
+        seen=thread["seen"] if thread else None,
+        asked=False,
+        shown={},
         recalls=[],
         rules={},
     )
+    if unfinished and "events" in unfinished:
+        turn = caught_up(state, unfinished, failed)
+        turn |= {"key": uuid4().hex, "namespace": namespace, "began": time.time()}
+        turn |= {"asked": False, "recalls": [], "rules": {}}
+        events, earlier = turn["events"], len(unfinished["events"])
+    else:
+        events, earlier = [*_trimmed_by_first_release(state)], 0
+        events += events_in(_unread(state, turn), failed)
+        turn["seen"] = state["messages"][-1].id if state["messages"] else None
+    asking = [i for i, e in enumerate(events) if e["type"] == "said" and e["by"] == "user"]
+    return turn | {"events": events, "own": max([earlier, *asking]) if asking else len(events)}
 
 
-def exchanges_of(state: State) -> list[Exchange]:
-    """The thread's calls. They outlive their messages, which a host may trim or summarise."""
-    kept: list[Exchange] = state.get("mpr_exchanges", [])
-    known = {each["id"] for each in kept}
-    return kept + [each for each in _in_messages(state["messages"]) if each["id"] not in known]
+def resumed(state: State, failed: FailureTest) -> Turn | None:
+    """The turn in the state, if there is one, in today's form."""
+    turn: Any = state.get("mpr_turn")
+    if not turn or "events" in turn:
+        return cast(Turn | None, turn or None)
+    recalls = [(0, recall) for _, recall in turn["recalls"]]
+    kept: Any = {name: turn[name] for name in ("began", "actor", "rules")} | {"recalls": recalls}
+    return cast(Turn, before_calls(state, turn["namespace"], failed) | kept)
 
 
-def settled(state: State) -> list[Exchange]:
-    """The thread's calls for later turns, which need no more than what was done."""
+def before_calls(state: State, namespace: str, failed: FailureTest) -> Turn:
+    """For an agent whose turn we did not see begin: as it stood when the model last spoke."""
+    messages = state["messages"]
+    last = next((i for i in reversed(range(len(messages))) if messages[i].type == "ai"), None)
+    return begin({**state, "messages": messages[:last]}, namespace, failed) | {"asked": True}
+
+
+def caught_up(
+    state: State, turn: Turn, failed: FailureTest, tools: Mapping[str, Tool] = {}
+) -> Turn:
+    """The turn with all that has happened since it was last looked at."""
+    messages: list[AnyMessage] = state["messages"]
+    unread = _unread(state, turn)
+    new = events_in(unread, failed, tools)
+    events = turn["events"] if turn["asked"] else _reread(turn["events"], messages, failed, tools)
+    checked: list[Checked] = state.get("mpr_calls") or []
+    shown = dict(turn["shown"])
+    ours = next((m.id for m in unread if isinstance(m, AIMessage)), None) if turn["asked"] else None
+    present = {event.get("message") for event in new}
+    trimmed = [each for each in checked if each["call"].get("message") not in present]
+    events = [*events, *_from_checks(trimmed)]
+    places: dict[str | None, int] = {}
+    for event in new:
+        if event["type"] == "call":
+            place = places[event.get("message")] = places.get(event.get("message"), -1) + 1
+            if own := _check_of(event, place, checked):
+                # A notice in front of a result hides nothing. Any other change may.
+                if event["result"] is not None and not event["result"].endswith(
+                    own["result"] or ""
+                ):
+                    shown[str(len(events))] = event["result"]
+                event = own
+            elif ours is not None and event.get("message") == ours:
+                # It never reached the guard, so a person or other middleware wrote its answer.
+                event["status"] = "unanswered"
+        events.append(event)
+    seen = messages[-1].id if messages else turn["seen"]
+    return turn | {"events": events, "shown": shown, "seen": seen}
+
+
+def as_shown(turn: Turn) -> list[Event]:
+    """The events with each result as the model saw it: what was hidden from it stays hidden."""
     return [
-        {**each, "thought": "", "result": {**each["result"], "text": ""}}
-        for each in exchanges_of(state)
+        {**event, "result": turn["shown"][str(number)]}
+        if event["type"] == "call" and str(number) in turn["shown"]
+        else event
+        for number, event in enumerate(turn["events"])
     ]
 
 
-def own_exchanges(state: State, turn: Turn) -> list[Exchange]:
-    return exchanges_of(state)[turn["before"] :]
+def own_calls(turn: Turn) -> list[ToolCall]:
+    return calls_in(turn["events"][turn["own"] :])
+
+
+def rounds_with(status: str, turn: Turn) -> int:
+    """How many of the model's messages in this turn had a call that met this fate."""
+    return len({call.get("message") for call in own_calls(turn) if call["status"] == status})
 
 
 def own_messages(state: State, turn: Turn) -> list[AnyMessage]:
+    """From the request on. If that was summarised away, the messages are made again."""
     messages: list[AnyMessage] = state["messages"]
-    first = next((i for i, m in enumerate(messages) if m.id == turn["first_message"]), 0)
-    return messages[first:]
+    events = as_shown(turn)[turn["own"] :]
+    first = next((event["message"] for event in events if "message" in event), None)
+    start = _find(messages, first)
+    return list(messages_of(events)) if start is None else messages[start:]
 
 
-def situation_of(turn: Turn, exchanges: Sequence[Exchange]) -> Situation:
-    situation = Situation.at_start(turn["start"])
+def _find(messages: Sequence[AnyMessage], id: str | None) -> int | None:
+    rows = reversed(range(len(messages))) if id is not None else ()
+    return next((row for row in rows if messages[row].id == id), None)
+
+
+def _unread(state: State, turn: Turn) -> list[AnyMessage]:
+    messages: list[AnyMessage] = state["messages"]
+    if (row := _find(messages, turn["seen"])) is not None:
+        return messages[row + 1 :]
+    thread = state.get("mpr_thread")
+    earlier = [event for text in thread["turns"] for event in json.loads(text)] if thread else []
+    known = {event.get("message") for event in (*earlier, *turn["events"])} - {None}
+    return [message for message in messages if message.id not in known]
+
+
+def _reread(
+    events: list[Event],
+    messages: Sequence[AnyMessage],
+    failed: FailureTest,
+    tools: Mapping[str, Tool],
+) -> list[Event]:
+    """The input is read before other middleware can trim it, and again after it could redact it.
+    A call that the guard checked itself has a time, and stays as it is."""
+    ids = {event.get("message") for event in events}
+    recent = messages[-2 * len(events) - 8 :]
+    wanted = [m for m in recent if m.id in ids or isinstance(m, ToolMessage)]
+    again = {_key(event): event for event in events_in(wanted, failed, tools)}
+
+    def newer(old: Event) -> Event:
+        new = again.get(_key(old), old)
+        lost = "unanswered" in (new.get("status"), old.get("status"))
+        return old if lost or "time" in old else new
+
+    return list(map(newer, events))
+
+
+def _key(event: Event) -> tuple[object, ...]:
+    return event["type"], event.get("message") or id(event), event.get("id")
+
+
+def _check_of(call: ToolCall, place: int, checked: Sequence[Checked]) -> ToolCall | None:
+    """The latest, since other middleware may have tried the call again."""
+    where = (call.get("message"), call["id"])
+    found = [c for c in reversed(checked) if (c["call"].get("message"), c["call"]["id"]) == where]
+    return min(found, key=lambda each: each["place"] != place)["call"] if found else None
+
+
+def _from_checks(checked: Sequence[Checked]) -> Iterator[Event]:
+    """The events of a message that was trimmed before we could read it."""
+    latest = {(c["call"].get("message", ""), c["place"], c["call"]["id"]): c for c in checked}
+    for number, ((message, *_), each) in enumerate(sorted(latest.items(), key=lambda p: p[0][1])):
+        if not number and each["said"]:
+            yield Said(type="said", by="agent", text=each["said"], message=message)
+        yield each["call"]
+
+
+def _trimmed_by_first_release(state: State) -> Iterator[ToolCall]:
+    """Release 0.1 kept a thread's calls as text, and their results only until the turn ended."""
+    exchanges: list[Json] = [] if state.get("mpr_thread") else state.get("mpr_exchanges") or []
+    present = {message.id for message in state["messages"]} if exchanges else set()
     for each in exchanges:
-        if each["rejection"] is None:
-            situation = situation.after(each["action"], each["result"])
-    return situation
-
-
-def pending_calls(messages: Sequence[AnyMessage]) -> list[ToolCall]:
-    """The calls that are about to run side by side."""
-    answered = set()
-    for message in reversed(messages):
-        if isinstance(message, ToolMessage):
-            answered.add(message.tool_call_id)
-        elif isinstance(message, AIMessage):
-            return [call for call in message.tool_calls if call["id"] not in answered]
-    return []
-
-
-def _in_messages(messages: Sequence[AnyMessage]) -> Iterator[Exchange]:
-    asking = AIMessage("")
-    for message in messages:
-        if isinstance(message, AIMessage):
-            asking = message
-        if not isinstance(message, ToolMessage):
+        if each["batch"] in present and each["id"] in present:
             continue
-        note = message.response_metadata.get(NOTE, {})
-        # An answer that other middleware wrote, or that a client sent back, has no note.
-        calls = (call for call in asking.tool_calls if call["id"] == message.tool_call_id)
-        action = note.get("action") or next((tool_action(c["name"], c["args"]) for c in calls), "")
-        if action and not note.get("postponed"):
-            yield Exchange(
-                id=str(message.id),
-                batch=str(asking.id),
-                thought=str(asking.text),
-                action=action,
-                result=Seen(text=str(message.text), no_effect=message.status == "error"),
-                rejection=note.get("rejection"),
-            )
+        action = syntax_of({}).parse(each["action"])
+        failed: CallStatus = "refused" if each["rejection"] else "failed"
+        yield ToolCall(
+            type="call",
+            id=each["id"],
+            name=action.name,
+            args=dict(action.args),
+            status=failed if each["result"].get("no_effect") else "ok",
+            result=each["result"]["text"] or None,
+        )

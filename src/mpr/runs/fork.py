@@ -12,10 +12,10 @@ from langchain_core.embeddings import Embeddings
 from mpr.environment import Environment, Task
 from mpr.environments.loading import EnvironmentSpec
 from mpr.errors import InputError
-from mpr.memory.rules.conditions import check_rule
-from mpr.memory.rules.facts import Situation, Vocabulary
+from mpr.memory.rules.facts import Situation
 from mpr.memory.rules.guard import Guard
 from mpr.memory.rules.power import policy_for
+from mpr.memory.rules.vocabulary import Vocabulary, check_rule
 from mpr.memory.store import curation
 from mpr.memory.store.memory import RuleMemory
 from mpr.models.budget import Budget

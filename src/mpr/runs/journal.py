@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
+from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any, Self
@@ -44,10 +45,6 @@ def new_header(
     identity = json.loads(json.dumps({"command": command, **identity}))
     # The id names episodes in the memory's evidence, so it must not depend on where things are.
     placeless = {key: value for key, value in identity.items() if key != "memory"}
-    packages = {}
-    for name in PACKAGES:
-        with suppress(PackageNotFoundError):
-            packages[name] = version(name)
     return Header(
         kind="mpr-run",
         format=FORMAT,
@@ -58,15 +55,26 @@ def new_header(
         tasks=[task.model_dump() for task in tasks],
         source=source or {},
         memory_version=memory_version,
-        packages=packages,
+        packages=dict(_packages()),
     )
+
+
+@cache
+def _packages() -> dict[str, str]:
+    packages = {}
+    for name in PACKAGES:
+        with suppress(PackageNotFoundError):
+            packages[name] = version(name)
+    return packages
 
 
 class RunJournal:
     """The one writer of a run folder. Opening a folder that holds the same run resumes it."""
 
-    def __init__(self, path: Path, header: Header, wait: float = 0) -> None:
-        """`wait` is how many seconds to wait for another writer to finish."""
+    def __init__(self, path: Path, header: Header, wait: float = 0, durably: bool = True) -> None:
+        """`wait` is how many seconds to wait for another writer to finish. What is written outlasts
+        a killed process and, if `durably`, a power cut."""
+        self._durably = durably
         self.path = path
         self.on_episode: Callable[[Episode], None] = lambda episode: None
         self._lock = FileLock(path / LOCK, thread_local=False)
@@ -76,7 +84,9 @@ class RunJournal:
                 (path / EPISODES).mkdir(parents=True, exist_ok=True)
                 self._acquire(wait)
                 if not (path / HEADER).exists():
-                    write_whole(path / HEADER, json.dumps(header, indent=1).encode(), durably=True)
+                    write_whole(
+                        path / HEADER, json.dumps(header, indent=1).encode(), durably=self._durably
+                    )
             self.run = Run(path)
             self._refuse_changes(header["identity"])
         except BaseException:
@@ -121,7 +131,7 @@ class RunJournal:
         steps = [{"type": "step", **step} for step in fields.pop("steps")]
         data = b"".join(map(_line, [start, *steps, {"type": "end", **fields}]))
         with self._writing():
-            write_whole(episode_file(self.path, episode["id"]), data, durably=True)
+            write_whole(episode_file(self.path, episode["id"]), data, durably=self._durably)
         self.append({"type": "episode", **row_of(episode)})
         self.on_episode(episode)
 
@@ -146,7 +156,8 @@ class RunJournal:
             file.truncate(self.run.read_bytes)
             file.write(_line(event))
             file.flush()
-            os.fsync(file.fileno())
+            if self._durably:
+                os.fsync(file.fileno())
         self._noted.update((rule["id"], rule["revision"]) for rule in event.get("revisions", ()))
         self.run.refresh()
 

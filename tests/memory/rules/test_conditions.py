@@ -1,14 +1,17 @@
 """Facts, and CEL conditions over them."""
 
-import cel
+from itertools import compress
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from mpr import Rule
 from mpr.errors import InputError
-from mpr.memory.rules.conditions import applies, check_rule, condition
-from mpr.memory.rules.facts import Situation, Vocabulary
+from mpr.memory.rules.cel import condition
+from mpr.memory.rules.conditions import applies, matching
+from mpr.memory.rules.facts import Situation
+from mpr.memory.rules.vocabulary import Vocabulary, check_rule
 
 SYNTAX = {"give": ["give {item} to {person}", "hand {person} {item}"], "visit": ["visit {person}"]}
 START = {"text": "A hall.", "task": "Give a key to the guard.", "syntax": SYNTAX, "state": {"n": 1}}
@@ -49,7 +52,7 @@ def test_a_tool_calls_arguments_keep_their_types():
 
 def test_a_result_is_explained_by_the_values_that_it_read():
     when = condition("words.exists(w, w == action.kinds.item) && state.n > 0 // task")
-    assert when.values(Situation.at_start(START), "give key 2 to cook 1") == {
+    assert when.values(Situation.at_start(START).candidate("give key 2 to cook 1").facts) == {
         "action.kinds.item": "key",
         "state.n": 1,
         "words": ["give", "a", "key", "to", "the", "guard"],
@@ -70,7 +73,10 @@ def test_a_result_is_explained_by_the_values_that_it_read():
         (rule("(" * 50 + "true" + ")" * 50), "nests over"),
         (rule("words.all(a, words.all(b, words.all(c, a == b)))"), "nests over"),
         (rule("!" * 500 + "true"), "operators"),
-        (rule("size([1].map(x, [x, x])) > 0"), "Unknown function `map`"),
+        (rule("size(said) > 0"), "Unknown fact `said`"),
+        (rule("!done.contains('visit')"), "list"),
+        (rule("!('ok' in observation)"), "contains"),
+        (rule("history.exists(h, h.nmae == 'visit')"), "Did you mean `name`"),
         (rule("'" + "x" * 2000 + "' == task"), "characters"),
     ],
 )
@@ -112,7 +118,7 @@ def test_any_text_is_refused_or_gives_a_truth_value(when):
 
 TESTS = ["true", "step > 0", "task == 'a && b'", "'item' in action.named", "action.args.no == 1"]
 CONDITIONS = st.recursive(
-    st.sampled_from(TESTS),
+    st.sampled_from([*TESTS, "has(action.args.item)", "has(state.n.deep)"]),
     lambda inner: st.builds(
         str.format,
         st.sampled_from(["{} && {}", "{} && {}", "{} || {}", "!({}) && ({})", "{} ? true : ({})"]),
@@ -123,14 +129,12 @@ CONDITIONS = st.recursive(
 )
 
 
-@given(CONDITIONS)
-def test_evaluating_by_parts_gives_what_the_library_gives(source):
-    now, actions = Situation.at_start(START), ["give key 1 to cook 1", "give pen 1 to cook 1"]
-
-    def whole(action):
-        try:
-            return cel.evaluate(source, {**now.facts, "action": now.about(action)})
-        except Exception:
-            return None
-
-    assert condition(source).test(now, actions) == [whole(action) for action in actions]
+@given(st.lists(st.tuples(CONDITIONS, st.sampled_from(["forbid", "prefer", "ask"])), max_size=4))
+def test_remembered_matches_are_those_of_the_whole_condition(drawn):
+    actions = ["give key 1 to cook 1", "give pen 1 to cook 1"]
+    now = Situation.at_start(START | {"actions": actions})
+    for when, effect in drawn * 2:
+        whole = [condition(when).evaluate({**now.facts, "action": now.about(a)}) for a in actions]
+        hits = [each is True or (effect == "ask" and each is not False) for each in whole]
+        made = Rule(text="A rule.", effect=effect, action="give", when=when)
+        assert matching(made, now) == list(compress(actions, hits))

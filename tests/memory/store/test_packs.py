@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from places import SAMPLES
 
 from mpr.errors import InputError
-from mpr.memory.rules.facts import Vocabulary
+from mpr.memory.rules.vocabulary import Vocabulary
 from mpr.memory.store import packs
 from mpr.memory.store.memory import RuleMemory
 from mpr.memory.store.packs import FIELDS, read_pack

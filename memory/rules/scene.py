@@ -1,0 +1,177 @@
+"""The facts of one tool call. Each is worked out only when a condition reads it."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from datetime import UTC, datetime
+from functools import cached_property
+from typing import Any
+
+from mpr.conversations.model import Conversation, ToolCall
+from mpr.memory.rules.past import Entry, kept, record_of, same_subject, sources_of
+from mpr.memory.rules.words import mentions, words_of
+from mpr.syntax import kind_of, tool_action
+
+
+class Lazy(Mapping[str, Any]):
+    """A map whose values are made on first use. `make` raises KeyError for one that is absent."""
+
+    __slots__ = ("_made", "_make", "_names")
+
+    def __init__(self, names: Collection[str], make: Callable[[str], Any]) -> None:
+        self._names, self._make = names, make
+        self._made: dict[str, Any] = {}
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._made:
+            if name not in self._names:
+                raise KeyError(name)
+            self._made[name] = self._make(name)
+        return self._made[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for name in self._names if name in self)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
+class Scene:
+    """A call, and all that came before it. `given` replaces facts, by their dotted names."""
+
+    is_call = True
+
+    def __init__(
+        self,
+        call: ToolCall,
+        past: Callable[[], Sequence[Entry]],
+        time: str | None = None,
+        given: Mapping[str, Any] = {},
+    ) -> None:
+        self.call, self.name = call, call["name"]
+        self._past, self._time, self._given = past, call.get("time", time), given
+
+    @cached_property
+    def facts(self) -> Mapping[str, Any]:
+        return Lazy(_FACTS, lambda name: self._fact(name, _FACTS[name]))
+
+    @cached_property
+    def past(self) -> Sequence[Entry]:
+        return self._past()
+
+    def _fact(self, name: str, make: Callable[["Scene"], Any]) -> Any:
+        return self._given[name] if name in self._given else make(self)
+
+    def _texts(self, by: str) -> list[str]:
+        return [entry.text or "" for entry in self.past if entry.by == by]
+
+    @cached_property
+    def _worked(self) -> list[Entry]:
+        return [entry for entry in self.past if entry.worked]
+
+    @cached_property
+    def _done(self) -> list[ToolCall]:
+        return [entry.call for entry in self._worked if entry.call]
+
+    @cached_property
+    def _tried(self) -> list[ToolCall]:
+        """A call that failed is forgotten once the user has spoken again."""
+        past = self.past
+        request = next((i for i in reversed(range(len(past))) if past[i].by == "user"), -1)
+        return [e.call for i, e in enumerate(past) if e.call and (e.worked or i > request)]
+
+    @cached_property
+    def _kept(self) -> set[Entry]:
+        return kept(self.past)
+
+    def _observation(self) -> str | None:
+        latest = next((entry for entry in reversed(self.past) if entry.call), None)
+        if latest is not None and latest not in self._kept:
+            raise KeyError("observation")
+        return latest.text if latest else ""
+
+    def _history(self) -> list[Mapping[str, Any]]:
+        def item(entry: Entry, call: ToolCall) -> Mapping[str, Any]:
+            def field(name: str) -> Any:
+                if name == "result" and entry not in self._kept:
+                    raise KeyError(name)
+                return entry.value if name == "result" else call[name]  # type: ignore[literal-required]
+
+            return Lazy(("name", "args", "result"), field)
+
+        return list(map(item, self._worked, self._done))
+
+    def _now(self) -> datetime:
+        if self._time is None:
+            raise KeyError("now")
+        now = datetime.fromisoformat(self._time)
+        return now if now.tzinfo else now.replace(tzinfo=UTC)
+
+    def _about(self, name: str) -> Any:
+        found = record_of(name, self.call["args"][name], self._worked, self._kept)
+        if found is None:
+            raise KeyError(name)
+        return found
+
+    def _sources(self, name: str) -> list[str]:
+        # An error that repeats a made-up id must not pass for its source.
+        texts = {
+            "user": [entry for entry in self.past if entry.by == "user"],
+            "tool": [entry for entry in self._worked if entry in self._kept],
+            "system": [entry for entry in self.past if entry.by == "system"],
+        }
+        return sources_of(self.call["args"][name], texts)
+
+    def _repeats(self) -> int:
+        name, args = self.name, self.call["args"]
+        return sum(each["name"] == name and each["args"] == args for each in self._tried)
+
+    def _named(self) -> list[str]:
+        kinds = self.facts["action"]["kinds"]
+        return [role for role in kinds if mentions(self.facts["task"], kinds[role])]
+
+    def _handled(self) -> list[str]:
+        return list({each["name"]: None for each in self._done if same_subject(each, self.call)})
+
+
+_ACTION: dict[str, Callable[[Scene], Any]] = {
+    "name": lambda s: s.name,
+    "text": lambda s: tool_action(s.name, s.call["args"]),
+    "args": lambda s: s.call["args"],
+    "about": lambda s: Lazy(s.call["args"], s._about),
+    "sources": lambda s: Lazy(s.call["args"], s._sources),
+    "kinds": lambda s: Lazy(s.call["args"], lambda name: kind_of(str(s.call["args"][name]))),
+    "named": Scene._named,
+    "repeats": Scene._repeats,
+    "recent": lambda s: s.facts["action"]["repeats"] > 0,
+    "handled": Scene._handled,
+    "seen": lambda s: (),
+    "leads": lambda s: (),
+}
+_FACTS: dict[str, Callable[[Scene], Any]] = {
+    "action": lambda s: Lazy(_ACTION, lambda name: s._fact(f"action.{name}", _ACTION[name])),
+    "task": lambda s: next((e.text for e in reversed(s.past) if e.by == "user"), ""),
+    "words": lambda s: words_of(s.facts["task"]),
+    "said": lambda s: s._texts("user"),
+    "replies": lambda s: s._texts("agent"),
+    "observation": Scene._observation,
+    "step": lambda s: len(s._tried),
+    "last": lambda s: s._tried[-1]["name"] if s._tried else "",
+    "done": lambda s: [call["name"] for call in s._done],
+    "history": Scene._history,
+    "now": Scene._now,
+    "context": lambda s: s.call["context"],
+    "offered": lambda s: (),
+    "state": lambda s: {},
+}
+
+
+def scenes_of(conversation: Conversation, start: int = 0) -> Iterator[Scene]:
+    """The scene of each call from the event `start` on, refused ones too. A call that was made
+    beside others sees those before it, as it would after the guard had postponed it."""
+    entries = [Entry(event) for event in conversation["events"]]
+
+    def before(index: int) -> Callable[[], Sequence[Entry]]:
+        return lambda: entries[:index]
+
+    for index, event in enumerate(conversation["events"][start:], start):
+        if event["type"] == "call":
+            yield Scene(event, before(index), conversation.get("time"))

@@ -1,0 +1,149 @@
+"""The names and types that a condition may use, and the check of a rule against them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from mpr.conversations.episodes import conversation_of
+from mpr.conversations.model import Tool
+from mpr.errors import InputError
+from mpr.memory.rules.cel import condition, require
+from mpr.records import Episode, Json, Seen
+from mpr.rule import Rule
+from mpr.syntax import syntax_of
+
+FACTS = {
+    "task": "string: the goal, as it was given",
+    "words": "list: the task's words, in lower case",
+    "observation": "string: the latest observation",
+    "step": "int: how many actions were taken so far",
+    "done": "list: the names of the earlier actions that had an effect, in order",
+    "last": "string: the name of the previous action, or ''",
+    "history": "list: the earlier actions that had an effect, each as {name, args}",
+    "offered": "list: the names of the actions on offer now",
+    "state": "map: what the environment works out from its observations",
+}
+ACTION_FACTS = {
+    "name": "string: the action's name",
+    "text": "string: the whole command",
+    "args": "map: role -> argument, as written ('door 2')",
+    "kinds": "map: role -> argument without its number ('door')",
+    "named": "list: the roles whose kind the task mentions",
+    "repeats": "int: how often this very command was tried before",
+    "recent": "bool: this very command was already tried since the last progress",
+    "handled": "list: names of earlier effective actions that involved its first argument",
+    "seen": "list: the kinds last seen at the place that it involves",
+    "leads": "list: those of `seen` that the task mentions and that nothing was done to yet",
+}
+CALL_FACTS = {
+    "action.name": "string: the tool's name",
+    "action.args.ARG": "the argument ARG, as the tool receives it; null if it was left out",
+    "action.about.ARG": "map: the newest object in an earlier result that has a field named ARG "
+    "with this call's value. Reading it blocks the call if there is none; test with has()",
+    "action.sources.ARG": "list: where that value appeared earlier, of 'user', 'tool' and "
+    "'system'. Empty means that the agent made it up or worked it out",
+    "action.repeats": "int: how often this very call was made before",
+    "action.handled": "list: the tools that were already called on the same thing",
+    "history": "list: the earlier calls that worked, each as {name, args, result}. A result is "
+    "parsed if it is JSON, else text",
+    "done": "list: the names of those calls, in order",
+    "last": "string: the name of the previous call, or ''",
+    "observation": "string: the text of the latest result",
+    "said": "list: the user's messages, oldest first",
+    "task": "string: the user's latest message",
+    "replies": "list: the agent's texts, oldest first",
+    "now": "timestamp: the time of the call",
+    "context": "map: facts from the application, if it gives any",
+}
+"""What a model is offered for tool calls. The other facts still work there, for stored rules."""
+
+_TEXT: Json = {"type": "string"}
+_TEXTS: Json = {"type": "array", "items": _TEXT}
+_INT: Json = {"type": "integer"}
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """An environment's or an agent's names. None means that they are not known, so any passes."""
+
+    actions: Mapping[str, Sequence[str]] | None = None
+    """Action name -> its roles."""
+    state: Mapping[str, str] | None = None
+    """Key of `state` -> its meaning."""
+    tools: Mapping[str, Tool] | None = None
+    """The actions' schemas, where they are tools."""
+    calls: bool = True
+    """Whether the facts of tool calls may exist here."""
+
+    @classmethod
+    def of(cls, start: Seen, explained: Mapping[str, str] | None = None) -> "Vocabulary":
+        state = dict.fromkeys(start.get("state", {}), "") | dict(explained or {})
+        actions = start.get("tools", {}) | syntax_of(start.get("syntax", {})).roles
+        return cls(actions or None, state or None, start.get("schemas"), "tools" in start)
+
+    @classmethod
+    def of_tools(cls, tools: Mapping[str, Tool]) -> "Vocabulary":
+        roles = {name: list(t["parameters"].get("properties", ())) for name, t in tools.items()}
+        return cls(roles or None, None, tools)
+
+    def schema(self, action: str | None) -> Json:
+        """The facts that a rule for this action can read, as a JSON schema."""
+        # Only tools are a closed set: a game's parser may take verbs that its syntax leaves out.
+        listed = {**_TEXT, "enum": [*(self.tools or ()), ""], "x-values": "tool"}
+        name = listed if self.tools else _TEXT
+        names = {"type": "array", "items": name}
+        own = {"name": name, "text": _TEXT, "args": self._arguments(action)}
+        own |= {"kinds": self._arguments(action, _TEXT), "named": _TEXTS, "repeats": _INT}
+        own |= {"recent": {"type": "boolean"}, "handled": names, "seen": _TEXTS, "leads": _TEXTS}
+        earlier = {"name": name, "args": self._arguments(None)}
+        state = _closed(dict.fromkeys(self.state, True), "key of state") if self.state else _open()
+        facts = {"task": _TEXT, "words": _TEXTS, "observation": _TEXT, "step": _INT, "done": names}
+        facts |= {"last": name, "offered": _TEXTS, "state": state}
+        if self.calls:
+            places = {"type": "array", "items": {**_TEXT, "enum": ["user", "tool", "system"]}}
+            own["about"] = self._arguments(action, _open())
+            own["sources"] = self._arguments(action, places)
+            earlier["result"] = {}
+            facts |= {"said": _TEXTS, "replies": _TEXTS, "now": {"type": "timestamp"}}
+            facts["context"] = _open()
+        facts["history"] = {"type": "array", "items": _closed(earlier, "field of history")}
+        return _closed(facts | {"action": _closed(own, "field of action")}, "fact")
+
+    def _arguments(self, action: str | None, each: Json | None = None) -> Json:
+        """A map by argument name. Its values are `each`, or else the arguments themselves."""
+        if self.actions is None:
+            return _open(each)
+        names = [action] if action else list(self.actions)
+        schemas = [self.tools[n]["parameters"] for n in names if self.tools and n in self.tools]
+        fields: Json = {role: each or {} for name in names for role in self.actions[name]}
+        if action and schemas and each is None:
+            fields |= schemas[0].get("properties", {})
+        closed = _closed(fields, f"argument of {action or 'any action'}")
+        more = any(s.get("additionalProperties") or "properties" not in s for s in schemas)
+        return closed | {"additionalProperties": each or True} if more else closed
+
+
+def vocabulary_of(episode: Episode, explained: Mapping[str, str] | None = None) -> Vocabulary:
+    own = Vocabulary.of(episode["start"], explained)
+    conversation = conversation_of(episode)
+    if conversation is None:
+        return own
+    return replace(Vocabulary.of_tools(conversation.get("tools", {})), state=own.state)
+
+
+def check_rule(rule: Rule, vocabulary: Vocabulary | None = None) -> None:
+    """Raise InputError unless the rule compiles, its names exist and its types fit."""
+    vocabulary = vocabulary or Vocabulary()
+    if rule.executable and rule.action is None and rule.when is None:
+        raise InputError(f"A {rule.effect} rule needs an action, a condition or both.")
+    if vocabulary.actions is not None and rule.action is not None:
+        require(rule.action, vocabulary.actions, "action")
+    if rule.when:
+        condition(rule.when).check(vocabulary.schema(rule.action))
+
+
+def _closed(fields: Json, what: str) -> Json:
+    return {"type": "object", "properties": fields, "x-keys": what}
+
+
+def _open(values: Json | None = None) -> Json:
+    return {"type": "object", "additionalProperties": values or True}

@@ -1,0 +1,36 @@
+"""Telling operators what happened: in the log, and in LangChain's callbacks, so in traces."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from langchain_core.callbacks import dispatch_custom_event
+
+from mpr.errors import MprError
+from mpr.records import Decision
+
+log = logging.getLogger("mpr.middleware")
+
+
+@contextmanager
+def logged(what: str) -> Iterator[None]:
+    """For work whose failure must not fail the host's run."""
+    try:
+        yield
+    except Exception as error:
+        ours = isinstance(error, MprError)
+        log.warning("Could not %s: %s", what, error if ours else repr(error), exc_info=not ours)
+
+
+def report(event: str, **fields: object) -> None:
+    """The fields hold no argument and no message, since logs are not redacted."""
+    data = {"event": event, **fields}
+    log.info("%s: %r", event, fields, extra={"mpr": data})
+    # It raises outside a LangChain run, where there is no trace to add to.
+    with suppress(RuntimeError):
+        dispatch_custom_event(f"mpr.{event}", data)
+
+
+def report_learned(decisions: Sequence[Decision], namespace: str, run_id: str) -> None:
+    for decision in decisions:
+        report("rule", **decision, namespace=namespace, run_id=run_id)

@@ -1,0 +1,119 @@
+"""A thread's finished turns: kept small in the state, and ready for rules in this process."""
+
+import hashlib
+import json
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+from uuid import uuid4
+
+from cachetools import LRUCache
+
+from mpr.conversations.model import Event
+from mpr.live.state import State, Thread, Turn
+from mpr.memory.rules.past import KEPT_CHARS, Entry, kept
+from mpr.rule import digest
+
+THREADS_KEPT, ENDINGS_KEPT = 128, 20_000
+# What only the record of a turn needs.
+_RECORDED = ("context", "rejection")
+
+
+class Threads:
+    """Both caches only save work, so any process can take up any thread."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._entries: LRUCache[str, tuple[Entry, ...]] = LRUCache(THREADS_KEPT)
+        self._endings: LRUCache[tuple[str, str], str] = LRUCache(ENDINGS_KEPT)
+
+    def past(self, state: State) -> tuple[Entry, ...]:
+        if not (thread := state.get("mpr_thread")):
+            return ()
+        with self._lock:
+            if (entries := self._entries.get(thread["key"])) is None:
+                events = (event for text in thread["turns"] for event in json.loads(text))
+                entries = self._entries[thread["key"]] = tuple(map(Entry, events))
+            return entries
+
+    def already_recorded(self, state: State, turn: Turn) -> tuple[str | None, int]:
+        """The run that this turn follows, and how many of its events that run's record covers.
+
+        A host with no checkpointer sends the whole conversation each time. We know it by its
+        content, or else every turn would record all those before it once more.
+        """
+        if thread := state.get("mpr_thread"):
+            return thread["previous"], 0
+        prints = list(_fingerprints("", turn["events"][: turn["own"]]))
+        with self._lock:
+            for count, fingerprint in reversed(prints):
+                if run_id := self._endings.get((turn["namespace"], fingerprint)):
+                    return run_id, count
+        return None, 0
+
+    def after(self, state: State, turn: Turn, run_id: str | None) -> Thread:
+        """The thread with one more turn. `run_id` is None if that could not be recorded."""
+        old: Any = state.get("mpr_thread") or {}
+        events: list[Any] = [
+            {name: value for name, value in event.items() if name not in _RECORDED}
+            for event in turn["events"]
+        ]
+        system = [event["text"] for event in events if event.get("by") == "system"]
+        fingerprint = old.get("fingerprint", "")
+        for _, fingerprint in _fingerprints(fingerprint, events):  # noqa: B007, B020
+            pass
+        thread = Thread(
+            key=uuid4().hex,
+            turns=[*old.get("turns", ()), json.dumps(events)],
+            chars=old.get("chars", 0) + _chars(events),
+            seen=turn["seen"],
+            system=digest(system[-1]) if system else old.get("system", ""),
+            tools=digest(state.get("mpr_tools", {})) if run_id else old.get("tools", ""),
+            previous=run_id or old.get("previous"),
+            gap=run_id is None,
+            fingerprint=fingerprint,
+        )
+        with self._lock:
+            known = self._entries.pop(old["key"], None) if old else None
+            if run_id:
+                self._endings[turn["namespace"], fingerprint] = run_id
+            if thread["chars"] > KEPT_CHARS * 1.25:
+                return _compacted(thread)
+            if known is not None:
+                self._entries[thread["key"]] = (*known, *map(Entry, events))
+        return thread
+
+    def forget(self) -> None:
+        with self._lock:
+            self._entries.clear()
+            self._endings.clear()
+
+    def after_fork(self) -> None:
+        self._lock = threading.Lock()
+
+
+def _compacted(thread: Thread) -> Thread:
+    """Without the results that rules no longer see."""
+    turns = [[Entry(event) for event in json.loads(text)] for text in thread["turns"]]
+    entries = [entry for turn in turns for entry in turn]
+    visible = kept(entries)
+    for entry in entries:
+        if entry.event["type"] == "call" and entry not in visible:
+            entry.event["result"] = None
+    texts = [json.dumps([entry.event for entry in turn]) for turn in turns]
+    return thread | {"turns": texts, "chars": _chars([entry.event for entry in entries])}
+
+
+def _chars(events: Sequence[Event]) -> int:
+    return sum(len(event["result"] or "") for event in events if event["type"] == "call")
+
+
+def _fingerprints(before: str, events: Sequence[Event]) -> Iterator[tuple[int, str]]:
+    """For each start of the events: its length, and a hash of it that ignores system prompts."""
+    for count, event in enumerate(events, 1):
+        if event["type"] == "said" and event["by"] == "system":
+            continue
+        what = event["text"] if event["type"] == "said" else f"{event['id']} {event['result']}"
+        data = f"{before} {event.get('by') or event.get('name')} {what}".encode(errors="replace")
+        before = hashlib.blake2b(data, digest_size=12).hexdigest()
+        yield count, before
