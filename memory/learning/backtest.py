@@ -27,12 +27,14 @@ class CallTrail:
     episode: str
     task: str
     scenes: Sequence[Scene]
+    passed: bool | None = None
 
     @classmethod
     def of(cls, conversation: Conversation) -> "CallTrail":
         scenes = scenes_of(conversation, conversation.get("judged_from", 0))
         ran = [scene for scene in scenes if scene.call["status"] != "postponed"]
-        return cls(conversation["id"], conversation.get("task", conversation["id"]), ran)
+        id = conversation["id"]
+        return cls(id, conversation.get("task", id), ran, conversation.get("passed"))
 
 
 Precedent = Trail | CallTrail
