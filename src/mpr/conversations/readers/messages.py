@@ -135,6 +135,12 @@ def outline_of(messages: Iterable[Any]) -> tuple[str, list[str]]:
     """The first request and each call's tool, with no argument or result read."""
     request, tools = "", []
     for each in messages:
+        # Most messages can be passed over at a glance, and a long log has millions.
+        role = each.get("role") if type(each) is dict else None
+        if role == "tool" or (role == "user" and request):
+            continue
+        if role == "assistant" and len(each) == 2 and type(each.get("content")) is str:
+            continue
         role, message = opened(each)
         if role == "agent":
             tools += [asked.name for asked in calls_of(message)]
