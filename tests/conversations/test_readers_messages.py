@@ -13,6 +13,7 @@ from langchain_core.messages import (
     messages_to_dict,
 )
 
+from mpr.conversations.holds import POSTPONED
 from mpr.conversations.model import calls_in
 from mpr.conversations.readers import events_of
 from mpr.errors import InputError
@@ -140,7 +141,8 @@ def test_what_a_user_sends_is_never_a_result_or_a_call():
         ({"status": "error"}, "failed"),
         ({"content": "DENIED"}, "failed"),
         ({"content": "Not executed. Too much."}, "refused"),
-        ({"content": "Not executed orders: 2", "status": "success"}, "ok"),
+        ({"content": "Not executed orders: 2"}, "ok"),
+        ({"content": POSTPONED}, "postponed"),
         ({"response_metadata": {"mpr": {"status": "challenged"}}}, "challenged"),
     ],
 )

@@ -16,7 +16,7 @@ from mpr.live.signatures import Signature, signature_of
 from mpr.records import Json
 from mpr.text import one_line
 
-__all__ = ["Uncheckable", "describe", "received", "roles_of", "tools_of"]
+__all__ = ["Uncheckable", "describe", "received", "tools_of"]
 
 
 def received(
@@ -73,11 +73,6 @@ def tools_of(tools: Iterable[BaseTool | Json]) -> dict[str, Tool]:
         elif definition := definition_of(tool):
             found[definition.name] = definition.tool
     return found
-
-
-def roles_of(tools: Iterable[BaseTool | Json]) -> dict[str, list[str]]:
-    """Each tool's argument names."""
-    return {name: list(tool["parameters"]["properties"]) for name, tool in tools_of(tools).items()}
 
 
 def _passed_on(

@@ -114,8 +114,7 @@ class _Reader:
             id_ = next((call["id"] for call in waiting if name in (None, call["name"])), "")
         # LangChain's list holds blocks and nothing else, even when it is empty.
         text = text_of(content) if message.get("type") == "tool" else result_of(content)
-        status = message.get("status")
-        error = status == "error" or message.get("is_error") is True
+        error = message.get("status") == "error" or message.get("is_error") is True
         call = self.transcript.answer(whole(str(id_)), text, error)
         if call is None:
             self._report(
@@ -126,9 +125,6 @@ class _Reader:
         marked = table(message, "response_metadata", "mpr").get("status")
         if marked in ("refused", "challenged", "postponed"):
             call["status"] = marked
-        elif status != "success" and text.startswith("Not executed"):
-            # OpenAI's form has no mark for an error, so there the text alone must tell.
-            call["status"] = "refused"
 
 
 def outline_of(messages: Iterable[Any]) -> tuple[str, list[str]]:

@@ -13,7 +13,7 @@ from mpr.conversations.readers.drafts import Draft, from_plain
 from mpr.conversations.readers.exports import from_export, trace_of
 from mpr.conversations.readers.files import MAX_CONVERSATION, LogFile, Span, too_large
 from mpr.conversations.readers.problems import Problem, Tally, Unreadable, problem_of
-from mpr.conversations.recorded import read_recorded
+from mpr.conversations.recorded import Listing, Recorded, read_recorded, rows_under
 from mpr.conversations.values import plain
 from mpr.errors import InputError
 from mpr.text import one_line
@@ -47,10 +47,12 @@ class Sources:
         # A generator gives its items only once, and there will be several passes.
         self._items = list(source) if isinstance(source, Iterator) else source
         self._last: LogFile | None = None
+        self._listed: dict[str, tuple[Recorded, Listing]] = {}
         for item in self._items if isinstance(self._items, list | tuple) else ():
             _path(item)
 
     def all(self, tally: Tally) -> Iterator[tuple[Place, Logged]]:
+        self._listed = {}
         traces: dict[str, list[tuple[int, Any]]] = {}
         for number, item in enumerate(self._items, 1):
             if (path := _path(item)) is not None:
@@ -70,6 +72,8 @@ class Sources:
             found = (each for at, each in self.all(Tally()) if at[:2] == place[:2])
         elif place.spans:
             return _logged(self._file(place.file).read(place.spans))
+        elif (listed := self._listed.get(place.id)) is not None:
+            return listed[0].judged(listed[1])
         else:
             found = (each for each in read_recorded(place.file) or () if each["id"] == place.id)
         if (logged := next(found, None)) is None:
@@ -82,7 +86,7 @@ class Sources:
         return self._last
 
     def _under(self, path: Path, tally: Tally) -> Iterator[tuple[Place, Logged]]:
-        if not path.is_dir() and read_recorded(path) is None:
+        if not path.is_dir():
             yield from _in_file(LogFile(path), tally)
             return
         before = tally.problem_count
@@ -94,17 +98,20 @@ class Sources:
             first = "".join(f" {problem}" for problem in tally.problems[before : before + 1])
             raise InputError(
                 f"{path} holds no conversation. Give a folder of {', '.join(SUFFIXES)} files, of "
-                f"recorded conversations, or of a run.{first}"
+                f"recorded conversations, or of a run with tools.{first}"
             )
 
     def _in_folder(
         self, path: Path, tally: Tally, met: set[Path]
     ) -> Iterator[tuple[Place, Logged]]:
         try:
-            if (recorded := read_recorded(path)) is not None:
-                yield from ((Place(path, None, id=each["id"]), each) for each in recorded)
-            elif not path.is_dir():
+            if not path.is_dir():
                 yield from _in_file(LogFile(path), tally)
+            elif (namespaces := rows_under(path)) is not None:
+                for recorded, rows in namespaces:
+                    yield from self._turns(recorded, rows, tally)
+            elif (run := read_recorded(path)) is not None:
+                yield from ((Place(path, None), each) for each in run)
             elif path.resolve() not in met:
                 met.add(path.resolve())
                 for child in sorted(path.iterdir()):
@@ -117,6 +124,19 @@ class Sources:
             tally.report(Problem(None, None, str(error), ""))
         except OSError as error:
             tally.report(Problem(path, None, f"{error.strerror}.", "Check its permissions."))
+
+    def _turns(
+        self, recorded: Recorded, rows: list[Listing], tally: Tally
+    ) -> Iterator[tuple[Place, Logged]]:
+        for row in rows:
+            try:
+                conversation = recorded.judged(row)
+            except InputError as error:
+                tally.skip(None, None, error)
+                continue
+            # The first of an id is the one that is kept.
+            self._listed.setdefault(row["id"], (recorded, row))
+            yield Place(recorded.folder, None), conversation
 
 
 def _path(item: Any) -> Path | None:
