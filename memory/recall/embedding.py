@@ -59,6 +59,8 @@ class MiniLM(Embeddings):
 
 
 def _load() -> tuple[Any, Any]:
+    # Read on import. Its telemetry has a thread, for want of which a forked child aborts at exit.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     import onnxruntime
     from tokenizers import Tokenizer
 

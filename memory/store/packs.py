@@ -1,6 +1,7 @@
 """Rule packs: readable, versioned YAML that carries rules between memories."""
 
 import io
+import json
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -10,7 +11,6 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 from ruamel.yaml import YAML
-from ruamel.yaml.comments import CommentedMap
 from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
 from mpr.errors import InputError, StorageError
@@ -40,7 +40,6 @@ FIELDS = (
 EXAMPLES = ("blocks", "allows")
 
 _TOP = ("format", "name", "description", "rules")
-_WORD = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _CHOICES = ("effect", "source", "status")
 _MAX_NODES = 400_000
 
@@ -118,19 +117,11 @@ def _dump(rules: Sequence[StoredRule], description: str) -> str:
     return text.getvalue()
 
 
-def _dump_example(example: Example) -> CommentedMap:
-    """On one line, with all text in quotes, so that `"7"` never comes back as a number."""
-
-    def quoted(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {k if _WORD.fullmatch(k) else quoted(k): quoted(v) for k, v in value.items()}
-        if isinstance(value, list):
-            return list(map(quoted, value))
-        return DoubleQuotedScalarString(value) if isinstance(value, str) else value
-
-    entry = CommentedMap(quoted(example.model_dump(mode="json", exclude_defaults=True)))
-    entry.fa.set_flow_style()
-    return entry
+def _dump_example(example: Example) -> str:
+    """JSON in a text. Readers of format 1 refuse deep YAML before they see the format."""
+    fields = example.model_dump(mode="json", exclude_defaults=True)
+    readable = json.dumps(fields, ensure_ascii=False)
+    return readable if readable.isprintable() else json.dumps(fields)
 
 
 def _pack(path: Path, root: Node) -> Pack:
@@ -185,28 +176,39 @@ def _rule(node: Node) -> tuple[StoredRule, dict[str, int]]:
 
 
 def _examples(listed: Node, name: str, rule: StoredRule) -> tuple[Example, ...]:
-    examples = []
-    for node in _items(listed, name, "- {args: {amount: 900}}"):
-        if rule.effect not in ("forbid", "ask"):
-            raise Fault(listed.line, f"Only a `forbid` or an `ask` rule can have `{name}:`.")
-        given = _keys_of(node, Example)
-        fields = {key: each.data() for key, each in given.items() if key != "history"}
-        if "history" in given:
-            calls = _items(given["history"], "history", "- {name: look_up, args: {}, result: ok}")
-            fields["history"] = [
-                {key: each.data() for key, each in _keys_of(call, ExampleCall).items()}
-                for call in calls
-            ]
+    nodes = _items(listed, name, "- {args: {amount: 900}}")
+    if nodes and rule.effect not in ("forbid", "ask"):
+        raise Fault(listed.line, f"Only a `forbid` or an `ask` rule can have `{name}:`.")
+    return tuple(_example(node, rule) for node in nodes)
+
+
+def _example(node: Node, rule: StoredRule) -> Example:
+    try:
+        example = Example.model_validate(_example_fields(node))
+    except ValidationError as error:
+        problem = error.errors()[0]
+        line = (node.fields() or {}).get(str(problem["loc"][0]), node).line
+        place = one_line(".".join(map(str, problem["loc"])), 60)
+        message = one_line(problem["msg"].replace("tuple", "list"), 120)
+        raise Fault(line, f"`{place}` is not valid. {message}.") from None
+    if example.tool is None and rule.action is None:
+        raise Fault(node.line, "The rule names no action, so its example needs a `tool:`.")
+    return example
+
+
+def _example_fields(node: Node) -> Any:
+    if isinstance(node.value, str) and node.value.startswith("{"):
         try:
-            examples.append(Example.model_validate(fields))
-        except ValidationError as error:
-            problem = error.errors()[0]
-            line, place = given[str(problem["loc"][0])].line, ".".join(map(str, problem["loc"]))
-            message = one_line(problem["msg"].replace("tuple", "list"), 120)
-            raise Fault(line, f"`{one_line(place, 60)}` is not valid. {message}.") from None
-        if examples[-1].tool is None and rule.action is None:
-            raise Fault(node.line, "The rule names no action, so its example needs a `tool:`.")
-    return tuple(examples)
+            return json.loads(node.value)
+        except (ValueError, RecursionError):
+            raise Fault(node.line, "An example in quotes must be one JSON object.") from None
+    given = _keys_of(node, Example)
+    fields = {key: each.data() for key, each in given.items() if key != "history"}
+    if "history" in given:
+        calls = _items(given["history"], "history", "- {name: look_up, args: {}, result: ok}")
+        keyed = (_keys_of(call, ExampleCall) for call in calls)
+        fields["history"] = [{key: each.data() for key, each in call.items()} for call in keyed]
+    return fields
 
 
 def _items(node: Node, name: str, sample: str) -> list[Node]:

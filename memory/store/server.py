@@ -126,7 +126,9 @@ class Server:
                 client._server._session.timeout = REQUEST_SECONDS
                 client._server._session.event_hooks = hooks
                 client._admin_client._server._session.close()
-                self._client, self._disconnect = client, weakref.finalize(self, _free, client)
+                disconnect = weakref.finalize(self, _free, client)
+                disconnect.atexit = False  # The last fold needs the client.
+                self._client, self._disconnect = client, disconnect
             return self._client
 
 

@@ -208,6 +208,8 @@ def test_examples_come_back_from_an_export_as_they_were(file, args, now):
         ("[{args: [5]}]", "`args` is not valid"),
         ("[{args: {zip: 007}}]", "a number or text"),
         ("[{args: {a: 1e999}}]", "a number or text"),
+        ("['{args']", "one JSON object"),
+        ("""['{"args": {"a": [NaN]}}']""", "is not valid"),
         ("[{now: 2025}]", "`now` is not valid"),
         ("[{said: hello}]", "`said` is not valid.*list"),
         ("[{history: [{args: {}}]}]", "`history.0.name`"),

@@ -1,0 +1,78 @@
+"""What a rule memory in a folder costs a live request, with the default embedder.
+
+python benchmarks/store.py [RULES]
+"""
+
+import multiprocessing
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from multiprocessing.queues import SimpleQueue
+from multiprocessing.synchronize import Barrier
+from uuid import uuid4
+
+from mpr import RuleMemory
+from mpr.rule import Evidence, StoredRule
+
+SECONDS = 6
+READS_A_TURN = 8
+
+
+def evidence() -> list[tuple[str, Evidence]]:
+    judged = Evidence(episode=uuid4().hex, task="task", actor="actor", won=True, recalled=True)
+    return [(f"r{n}", judged) for n in range(5)]
+
+
+def report(name: str, job: Callable[[], object], repeats: int) -> None:
+    job()
+    began = time.process_time()
+    for _ in range(repeats):
+        job()
+    print(f"{name:<28} {(time.process_time() - began) / repeats * 1000:8.3f} ms of CPU")
+
+
+def judge(folder: str, spooled: bool, start: Barrier, counts: "SimpleQueue[int]") -> None:
+    memory = RuleMemory(folder)
+    memory.current()
+    start.wait()
+    turns, end = 0, time.monotonic() + SECONDS
+    while time.monotonic() < end:
+        for _ in range(READS_A_TURN):
+            memory.current() if spooled else memory.snapshot()
+        memory.note(evidence()) if spooled else memory.write(evidence=evidence())
+        turns += 1
+        time.sleep(0.01)  # The rest of a turn.
+    memory.close()
+    counts.put(turns)
+
+
+def main(count: int) -> None:
+    spawn = multiprocessing.get_context("spawn")
+    texts = (f"Check field {n} of the order before step {n % 17}." for n in range(count))
+    rules = [StoredRule(id=f"r{n}", text=text, status="advisory") for n, text in enumerate(texts)]
+    with tempfile.TemporaryDirectory() as folder:
+        memory = RuleMemory(folder)
+        memory.write(rules)
+        views = ["Refund order 7.", "look_up. The order is paid."]
+        report("current(), unchanged", memory.current, 1000)
+        report("recall, views cached", lambda: memory.current().relevant(views, 8), 200)
+        report("write(evidence=...)", lambda: memory.write(evidence=evidence()), 5)
+        report("read the whole memory", lambda: RuleMemory(folder).snapshot(), 3)
+        report("note(...)", lambda: memory.note(evidence()), 200)
+        memory.close()
+        stored = memory.get("r0").wins
+        for spooled, processes in ((False, 1), (True, 1), (True, 3)):
+            start, counts = spawn.Barrier(processes), spawn.SimpleQueue()
+            for _ in range(processes):
+                spawn.Process(target=judge, args=(folder, spooled, start, counts)).start()
+            turns = sum(counts.get() for _ in range(processes))
+            before, stored = stored, memory.get("r0").wins
+            way = f"{'note' if spooled else 'write'}, processes: {processes}"
+            print(
+                f"{way:<28} {turns / SECONDS:8.1f} turns a second, {turns + before - stored} lost"
+            )
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]) if sys.argv[1:] else 1000)
