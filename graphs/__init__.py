@@ -1,1 +1,1 @@
-"""Wiring only: `agent` plays one task, and `training` plays many, in rounds."""
+"""Wiring only: `agent` plays a task, `training` many in rounds, and `chat` a conversation."""

@@ -15,6 +15,7 @@ from langgraph.types import Checkpointer
 
 from mpr.errors import EpisodeError
 from mpr.graphs.compiled import Graph, compiled
+from mpr.graphs.learning_edges import add_learning_edges
 from mpr.nodes.actor import actor
 from mpr.nodes.commit import commit
 from mpr.nodes.context import Context
@@ -80,28 +81,18 @@ def agent_graph(
     builder.add_conditional_edges("guard", after_guard)
     builder.add_edge("step", "evaluator")
     builder.add_conditional_edges("evaluator", after_evaluator)
-    builder.add_conditional_edges("reflector", after_reflector)
-    builder.add_edge("distiller", "commit")
-    builder.add_conditional_edges("commit", after_commit)
-    builder.add_conditional_edges("review", after_review)
+    add_learning_edges(
+        builder,
+        distils=lambda state: settings_of(state).learn == "rules",
+        reviews=lambda state: settings_of(state).review and bool(state["decisions"]),
+        retries=lambda state: state["retry"],
+    )
     return compiled(builder.compile(checkpointer, name="agent"), AgentGraph, shown)
 
 
 def after_guard(state: AgentState) -> Literal["actor", "step"]:
     rejected = state["verdict"] is not None and not state["verdict"]["allowed"]
     return "actor" if rejected and state["outcome"] is None else "step"
-
-
-def after_reflector(state: AgentState) -> Literal["distiller", "commit"]:
-    return "distiller" if settings_of(state).learn == "rules" else "commit"
-
-
-def after_commit(state: AgentState) -> Literal["review", "reset", "__end__"]:
-    return "review" if settings_of(state).review and state["decisions"] else after_review(state)
-
-
-def after_review(state: AgentState) -> Literal["reset", "__end__"]:
-    return "reset" if state["retry"] else "__end__"
 
 
 def _bind(node: Node, context_for: Callable[[AgentState], Context]) -> Any:

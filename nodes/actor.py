@@ -87,7 +87,7 @@ def _ask(chat: Chat, state: AgentState, context: Context, seed: int) -> Try:
     tries = [each for step in state["steps"] for each in step["tries"]] + state["tries"]
     earlier = [call for each in tries for call in each["calls"]]
     calls: list[Call] = []
-    schemas = context.traits.tool_schemas if chat.calls_tools else {}
+    schemas = state["start"].get("schemas", {}) if chat.calls_tools else {}
     tools = [
         {"type": "function", "function": {"name": name, **each}} for name, each in schemas.items()
     ]

@@ -45,7 +45,7 @@ def actor_prompt(
         "actor", instructions=traits.instructions, examples=traits.examples, forms=forms
     )
     if native:
-        system = render("actor_with_tools", instructions=traits.system_prompt)
+        system = render("actor_with_tools", instructions=start.get("system"))
     messages = [Message(role="system", content=system)]
     turns, dropped = list(_turns(state, allowed)), state["dropped"]
     listed: Sequence[str] = ()

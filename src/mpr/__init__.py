@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from mpr.api import build_agent, evaluate, train
+    from mpr.chat_agent import create_agent
     from mpr.environment import Environment, Observation
     from mpr.environments.checker import check_environment
     from mpr.environments.questions import QuestionFile
@@ -23,6 +24,7 @@ __all__ = [
     "ToolEnvironment",
     "build_agent",
     "check_environment",
+    "create_agent",
     "evaluate",
     "train",
 ]
@@ -38,6 +40,7 @@ _MODULES = {
     "ToolEnvironment": "mpr.environments.tools",
     "build_agent": "mpr.api",
     "check_environment": "mpr.environments.checker",
+    "create_agent": "mpr.chat_agent",
     "evaluate": "mpr.api",
     "train": "mpr.api",
 }

@@ -62,6 +62,9 @@ class TopLevel(BaseModel):
     preset: str | None = None
     reply_cache: Path | None = None
     ray: str | None = None
+    chat_tools: str | None = None
+    chat_evaluator: str | None = None
+    chat_prompt: str | None = None
 
 
 class Table(ModelOptions):

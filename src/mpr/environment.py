@@ -36,6 +36,9 @@ class Observation(BaseModel):
     tools: dict[str, list[str]] = Field(
         {}, description="On reset: each `name {JSON}` action, with the names of its arguments."
     )
+    schemas: dict[str, Tool] = Field({}, description="On reset: those tools, to call natively.")
+    system: str = Field("", description="On reset: the instructions that go with `schemas`.")
+    time: str = Field("", description="In ISO 8601, with its zone: `now` for the next call.")
     received: str = Field("", description="The call as its tool read it, if not as it was sent.")
 
 
@@ -71,8 +74,6 @@ class Traits(BaseModel):
     instructions: str = Field("", description="Tells the actor how to act here.")
     examples: str = Field("", description="Short example turns for the actor's prompt.")
     state_facts: dict[str, str] = Field({}, description="Each key of `state`, explained.")
-    tool_schemas: dict[str, Tool] = Field({}, description="For a model that calls tools itself.")
-    system_prompt: str = Field("", description="For such a model, in place of `instructions`.")
     as_received: Callable[[str], str] | None = Field(
         None, description="An action as it will be read. The guard checks that form."
     )

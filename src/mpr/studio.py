@@ -20,9 +20,11 @@ from mpr.environments.alfworld.pool import require_engine
 from mpr.environments.loading import EnvironmentSpec
 from mpr.errors import InputError
 from mpr.graphs.agent import agent_graph
+from mpr.graphs.chat import chat_graph
 from mpr.graphs.compiled import Graph
 from mpr.graphs.training import training_graph
 from mpr.models.budget import Budget
+from mpr.nodes.chat.context import ChatContext
 from mpr.nodes.context import Context
 from mpr.nodes.state import SHOWN, AgentOutput, AgentState, Update, input_with, settings_of
 from mpr.nodes.training.context import TrainingContext, TrainingState
@@ -35,16 +37,17 @@ from mpr.runs.runner import run_header, training_schedule
 from mpr.runs.selection import select_tasks
 from mpr.settings import Settings, preset_settings
 from mpr.spec import AgentSpec, MemorySpec, models_from
+from mpr.studio_chat import DEFAULT_MEMORY, open_chat_profile
 from mpr.studio_forms import (
     DEFAULT_PROFILE,
     AgentForm,
     Form,
+    ProfileForm,
     TrainingInput,
     read_size,
     with_profiles,
 )
 
-DEFAULT_MEMORY = ".mpr/memory"
 RUNS = Path("runs")
 TASKS_OFFERED = 1000
 
@@ -58,6 +61,11 @@ async def agent() -> Graph:
 async def training() -> Graph:
     """Play a few tasks in rounds, and learn rules from them."""
     return (await asyncio.to_thread(_studio)).training
+
+
+async def chat() -> Graph:
+    """Talk to an agent with tools, which learns rules from its failures."""
+    return (await asyncio.to_thread(_studio)).chat
 
 
 @cache
@@ -87,6 +95,19 @@ class Studio:
             configure=self._begin_training,
             finish=self._finish_training,
         )
+        self._chats: dict[str | None, ChatContext] = {}
+        self.chat = chat_graph(
+            self._chat_for,
+            context_schema=with_profiles(ProfileForm, list(config.profiles)),
+            profile=lambda: getattr(get_runtime().context, "profile", DEFAULT_PROFILE),
+            name="chat",
+        )
+
+    def _chat_for(self, profile: str | None) -> ChatContext:
+        with self._lock:
+            if profile not in self._chats:
+                self._chats[profile] = open_chat_profile(self._profile(profile))
+            return self._chats[profile]
 
     def _task_ids(self) -> list[str]:
         ids: list[str] = []

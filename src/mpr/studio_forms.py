@@ -12,10 +12,15 @@ from mpr.errors import InputError
 DEFAULT_PROFILE = "default"
 
 
-class Form(BaseModel):
-    """How to play. What is left out comes from mpr.toml and the MPR_* variables."""
+class ProfileForm(BaseModel):
+    """The settings come from mpr.toml and the MPR_* variables."""
 
     profile: str = DEFAULT_PROFILE
+
+
+class Form(ProfileForm):
+    """How to play. What is left out comes from mpr.toml and the MPR_* variables."""
+
     max_steps: int | None = Field(None, ge=1, le=1000, description="This many steps is a loss.")
     seed: int | None = Field(None, description="Seeds the actor's choices.")
     guidance: bool = Field(True, description="Recall rules into the prompt.")
@@ -59,7 +64,7 @@ def read_size(values: Any) -> Size:
         raise InputError(f"Input `{problem['loc'][0]}`: {problem['msg']}.") from error
 
 
-def with_profiles(form: type[Form], profiles: Sequence[str]) -> type[Form]:
+def with_profiles(form: type[ProfileForm], profiles: Sequence[str]) -> type[ProfileForm]:
     names: Any = tuple(dict.fromkeys([DEFAULT_PROFILE, *profiles]))
     field = Field(DEFAULT_PROFILE, description="Models, tasks and memory: a profile of mpr.toml.")
     choice: Any = Literal[names]

@@ -5,6 +5,7 @@ import itertools
 import json
 import re
 import sys
+from datetime import datetime
 
 import pytest
 from fake_embeddings import WordEmbeddings
@@ -179,6 +180,25 @@ def test_the_guard_checks_arguments_as_the_tool_receives_them():
     result, requests = played(till.environment, paying("50"), paying("5"), "Done.", memory=memory)
     assert result["won"] and till.paid == [5]
     assert requests[1]["messages"][-1]["content"] == "Not executed. Pay at most 10."
+
+
+def test_rules_see_the_instructions_the_time_and_earlier_calls_as_they_were_received():
+    paid, memory = [], mpr.RuleMemory(embeddings=WordEmbeddings())
+    when = (
+        "now.getFullYear() == 2001 && 'system' in action.sources.amount"
+        " && history.exists(h, h.args.amount == 35)"
+    )
+    memory.add(mpr.Rule(text="Not that.", effect="forbid", action="pay", when=when))
+
+    def pay(amount: int) -> None:
+        """Pay."""
+        paid.append(amount)
+
+    environment = mpr.ToolEnvironment(
+        [pay], ["Go."], lambda *_: True, instructions="Pay 770.", clock=lambda: datetime(2001, 5, 1)
+    )
+    played(environment, paying("35"), paying(770), paying(88), "Done.", memory=memory)
+    assert paid == [35, 88]
 
 
 def test_a_result_that_begins_with_error_is_a_failed_call():

@@ -13,6 +13,8 @@ from pathlib import Path
 
 import httpx
 import pytest
+from chatting import RULE as REFUND_RULE
+from chatting import clerk
 from langgraph_sdk import get_sync_client
 from places import ROOT, SUPPORT
 from scripted import ScriptedServer
@@ -34,10 +36,28 @@ env = "vault:Vault"
 namespace = "scripted"
 model = "scripted"
 base_url = "{url}"
+
+[profiles.shop]
+model = "clerk"
+base_url = "{url}"
+
+[profiles.own]
+model = "clerk"
+base_url = "{url}"
+chat_tools = "own_tools:TOOLS"
+"""
+OWN_TOOLS = """
+def refund(order: int, amount: int) -> str:
+    "Pay back."
+    return f"Paid {amount}."
+
+TOOLS = [refund]
 """
 
 
 def reply(body):
+    if body["model"] == "clerk":
+        return clerk(body)
     system = body["messages"][0]["content"]
     if "You maintain the rules" in system:
         return json.dumps({"edits": [RULE]})
@@ -95,6 +115,7 @@ def server(tmp_path_factory):
     folder.mkdir()
     shutil.copy(ROOT / "langgraph.json", folder)
     shutil.copy(SUPPORT / "vault.py", folder)
+    (folder / "own_tools.py").write_text(OWN_TOOLS)
     server = Server(folder)
     with ScriptedServer(reply) as model:
         (folder / "mpr.toml").write_text(PROFILES.format(url=model.url))
@@ -118,7 +139,7 @@ def test_the_forms_are_small_described_and_hold_no_address(server):
             assert 1 <= len(form["properties"]) <= 8
             assert all(field["description"] for field in form["properties"].values())
         profiles = schemas["context_schema"]["properties"]["profile"]["enum"]
-        assert profiles == ["default", "vault", "scripted"]
+        assert profiles == ["default", "vault", "scripted", "shop", "own"]
         assert "127.0.0.1" not in json.dumps(schemas)
         if assistant["graph_id"] == "agent":
             tasks = schemas["input_schema"]["properties"]["task"]["enum"]
@@ -190,6 +211,65 @@ print(result["task"], result["outcome"] != "error")
     ]
     command = [sys.executable, "-c", code, *extras]
     assert subprocess.check_output(command, cwd=tmp_path, text=True) == "Bergen True\n"
+
+
+def say(server, thread, text, profile, **options):
+    given = {"messages": [{"role": "user", "content": text}]}
+    return server.run(thread, "chat", input=given, context={"profile": profile}, **options)
+
+
+def last_reply(state):
+    return state["values"]["messages"][-1]["content"]
+
+
+def test_chat_says_how_to_name_a_model(server):
+    with pytest.raises(Exception, match=r"in mpr\.toml"):
+        say(server, server.thread(), "Hello.", "default")
+
+
+def test_in_the_shop_a_wrong_refund_becomes_a_rule_that_stops_the_next(server):
+    thread = server.thread()
+    stopped = say(server, thread, "Order 1 came broken. Refund 900.", "shop")
+    assert '"refunded": 900' in last_reply(stopped)
+    assert stopped["values"]["mpr_verdict"]["passed"] is False
+    (rule,) = stopped["tasks"][0]["interrupts"][0]["value"]["rules"]
+    assert rule["when"] == REFUND_RULE["when"]
+    server.run(thread, "chat", command={"resume": "all"})
+
+    given = {"messages": [{"role": "user", "content": "Order 2 too. Refund 750."}]}
+    parts = server.client.runs.stream(
+        thread, "chat", input=given, context={"profile": "shop"}, stream_mode="messages-tuple"
+    )
+    chunks = [part.data for part in parts if part.event == "messages"]
+    tokens = [
+        (m["content"], at["langgraph_node"]) for m, at in chunks if m["type"] == "AIMessageChunk"
+    ]
+    assert {node for _, node in tokens} == {"actor"}
+    assert "".join(text for text, _ in tokens) == f"Result: Not executed. {REFUND_RULE['text']}"
+    state = server.client.threads.get_state(thread)["values"]
+    assert len(state["messages"]) == 8 and "mpr_turn" not in state
+
+
+def test_chat_stops_before_the_guard_for_an_edit_a_question_and_a_fork(server):
+    server.memory("chat").add(mpr.Rule(**REFUND_RULE | {"effect": "ask"}))
+    thread = server.thread()
+    stopped = say(server, thread, "Order 3: refund 40.", "own", interrupt_before=["guard"])
+    assert stopped["next"] == ["guard"]
+
+    def go_on_with(amount):
+        proposal = stopped["values"]["messages"][-1]
+        proposal["tool_calls"][0]["args"]["amount"] = amount
+        edited = server.client.threads.update_state(
+            thread, {"messages": [proposal]}, as_node="actor", checkpoint=stopped["checkpoint"]
+        )
+        return server.run(thread, "chat", checkpoint=edited["checkpoint"])
+
+    (question,) = go_on_with(600)["tasks"][0]["interrupts"]
+    assert question["value"]["action_requests"][0]["args"]["amount"] == 600
+    approved = server.run(thread, "chat", command={"resume": "approve"})
+    assert last_reply(approved) == "Result: Paid 600."
+    forked = go_on_with(25)
+    assert last_reply(forked) == "Result: Paid 25." and len(forked["values"]["messages"]) == 4
 
 
 def test_stop_edit_resume_and_fork_also_after_a_restart(server):

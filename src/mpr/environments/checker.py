@@ -126,7 +126,8 @@ def _check_replay(first: _Walk, twins: list[_Walk]) -> None:
         for twin in twins:
             if number:
                 twin.step(first.actions[number - 1])
-            if fields := [name for name, value in twin.seen[-1] if value != dict(expected)[name]]:
+            again = twin.seen[-1].model_copy(update={"time": expected.time})
+            if fields := [name for name, value in again if value != dict(expected)[name]]:
                 raise InputError(
                     f"Task {first.task!r} gave another `{fields[0]}` when played again, after "
                     f"{first.actions[:number] or 'reset()'}. Seed it by the task, and keep each "

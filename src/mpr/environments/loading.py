@@ -59,7 +59,7 @@ class EnvironmentSpec(BaseModel):
         return self.split or ("train" if self.training else "test")
 
     def _from_factory(self, name: str) -> Environment:
-        factory = _imported(name)
+        factory = imported(name)
         if not callable(factory):
             raise InputError(f"{name} is not callable. Name a function or class that makes one.")
         try:
@@ -82,7 +82,7 @@ class EnvironmentSpec(BaseModel):
         return alfworld.AlfWorld(self.data, self.split or DEFAULT_SPLITS[self.training])
 
 
-def _imported(name: str) -> object:
+def imported(name: str) -> object:
     # A console script, unlike `python -m`, does not look in the working directory.
     if (here := str(Path.cwd())) not in sys.path:
         sys.path.insert(0, here)

@@ -5,6 +5,7 @@ import json
 import threading
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
+from datetime import datetime
 from typing import Any
 
 from langchain_core.tools import BaseTool, ToolException
@@ -43,7 +44,7 @@ class ToolEnvironment:
     """The agent calls tools, then `finish`; `check(task, answer)` says whether it succeeded.
 
     The check may be async, and returns True, False or `(False, why)`. `failed(tool, result)` says
-    which results are failures.
+    which results are failures, and `clock()` gives the time that rules see as `now`.
 
     `tasks` maps each id to its goal, or lists goals that are their own ids. `reset(task)` puts
     whatever the tools work on back to the start of that task. Giving it declares that calls are
@@ -60,10 +61,16 @@ class ToolEnvironment:
         instructions: str = "",
         name: str = "tools",
         failed: FailureTest = begins_with_error,
+        clock: Callable[[], datetime] = datetime.now,
     ) -> None:
         if isinstance(tasks, str) or not tasks:
             raise InputError("`tasks` must be a list of goals, or a dict from ids to goals.")
-        for what, given in (("check", check), ("reset", reset or check), ("failed", failed)):
+        for what, given in (
+            ("check", check),
+            ("reset", reset or check),
+            ("failed", failed),
+            ("clock", clock),
+        ):
             if not callable(given):
                 found = with_article(type(given).__name__)
                 raise InputError(f"`{what}` must be a function, not {found}.")
@@ -74,13 +81,13 @@ class ToolEnvironment:
         if spaced := [each for each in self._tools if len(each.split()) != 1]:
             raise InputError(f"A tool's name must be one word. Rename {spaced[0]!r}.")
         self._goals = dict(tasks) if isinstance(tasks, Mapping) else {goal: goal for goal in tasks}
-        self._check, self._reset, self._failed = check, reset, failed
+        self._check, self._reset, self._failed, self._clock = check, reset, failed, clock
         described = {each.name: describe(each) for each in made}
-        self.tool_schemas = described | {FINISH: FINISHING}
-        self._arguments = {key: list(_parameters(each)) for key, each in self.tool_schemas.items()}
+        self._schemas = described | {FINISH: FINISHING}
+        self._arguments = {key: list(_parameters(each)) for key, each in self._schemas.items()}
         self.name = name
         self.replay_safe = reset is not None
-        self.system_prompt = instructions
+        self._system = instructions
         usages = map(_usage, described, described.values())
         self.instructions = "\n".join([instructions, HOW, "Tools:", *usages]).strip()
         # The tools share one world. It holds the work of one session, whichever acted last.
@@ -102,6 +109,10 @@ class ToolEnvironment:
             return text
         sent = dict(action.args) if action.known else {}
         return tool_action(action.name, received(self._tools[action.name], sent))
+
+    def _now(self) -> str:
+        now = self._clock()
+        return (now if now.tzinfo else now.astimezone()).isoformat()
 
     def _step(self, session: "_Session", action: str) -> Observation:
         with self._lock:
@@ -163,10 +174,17 @@ class _Session:
     def reset(self) -> Observation:
         self.past = []
         environment = self.environment
-        return Observation(text=environment._goals[self.task], tools=environment._arguments)
+        return Observation(
+            text=environment._goals[self.task],
+            tools=environment._arguments,
+            schemas=environment._schemas,
+            system=environment._system,
+            time=environment._now(),
+        )
 
     def step(self, action: str) -> Observation:
-        return self.environment._step(self, action)
+        seen = self.environment._step(self, action)
+        return seen.model_copy(update={"time": self.environment._now()})
 
 
 def is_only_async(tool: BaseTool) -> bool:

@@ -11,6 +11,7 @@ from mpr.conversations.model import ToolCall
 from mpr.conversations.values import Uncheckable
 from mpr.live import approval
 from mpr.memory.rules.calls import CallGuard, Hold
+from mpr.memory.rules.conditions import Block
 from mpr.memory.rules.past import Entry
 from mpr.memory.rules.scene import Scene
 from mpr.records import Json, Rejection
@@ -33,13 +34,14 @@ class Check:
     was_asked: bool
     """Whether some rule for this tool asks a person, or once did."""
     with_context: Callable[[ToolCall], ToolCall]
+    approved: list[str]
+    """The rules about which a person has let this call pass. `of` adds to it."""
 
     def of(
-        self, call: ToolCall, sent: Json, batch: Sequence[SentCall]
+        self, call: ToolCall, sent: Json, batch: Sequence[SentCall], edited: Json | None = None
     ) -> tuple[ToolCall, Json | None]:
         """The call with its fate, and a reviewer's arguments if there are any. `call` has no
         arguments yet, and `batch` are the calls that would run beside it."""
-        edited, approved = None, list[object]()
         while True:
             try:
                 call = {**call, "args": self.receive(sent if edited is None else edited)}
@@ -51,7 +53,7 @@ class Check:
             hold = self.guard.hold(Scene(call, self.past), self.may_challenge and edited is None)
             if hold is not None and hold.power != "ask":
                 return held(call, hold), None
-            asking = [block for block in hold.blocks if block.rule not in approved] if hold else []
+            asking = [b for b in hold.blocks if _id(b) not in self.approved] if hold else []
             if not asking and not (edited is None and self.was_asked and approval.answer_waits()):
                 return call, edited
             if hold is not None and not approval.can_ask():
@@ -62,10 +64,10 @@ class Check:
                 return (
                     held(call, Hold("ask", asking), why) if asking else refused(call, why)
                 ), None
+            self.approved.extend(map(_id, asking))
             if answer.edited is None:
                 return call, edited
             edited = answer.edited
-            approved += [block.rule for block in asking]
 
     def _out_of_turn(self, call: ToolCall, batch: Sequence[SentCall]) -> ToolCall | None:
         # A reviewer may have pointed this call at another tool.
@@ -78,6 +80,10 @@ class Check:
         if call["id"] in ids[running:]:
             return {**call, "status": "postponed", "result": POSTPONED}
         return None
+
+
+def _id(block: Block) -> str:
+    return block.rejection()["rule"] or ""
 
 
 def held(call: ToolCall, hold: Hold, note: str = "") -> ToolCall:

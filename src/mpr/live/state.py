@@ -62,6 +62,8 @@ class Checked(TypedDict):
     """That message's text."""
     edited: NotRequired[Json]
     """The arguments to send instead, from a reviewer."""
+    approved: NotRequired[list[str]]
+    """The rules that asked, and that a person answered with yes."""
 
 
 def _latest(old: str | None, new: str | None) -> str | None:

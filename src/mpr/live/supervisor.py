@@ -76,9 +76,9 @@ class Supervisor:
         self._lock = threading.Lock()
         self._next_expiry = 0.0
 
-    def begin(self, state: State, context: Any) -> GuardState:
+    def begin(self, state: State, context: Any, namespace: str | None = None) -> GuardState:
         # The namespace is kept in the state, since a resumed run loses its context.
-        now = turn.begin(state, self.tenants.of_request(context), self._failed)
+        now = turn.begin(state, namespace or self.tenants.of_request(context), self._failed)
         return {"mpr_turn": now, "mpr_calls": [], "mpr_run_id": None}
 
     def guide(
@@ -115,8 +115,10 @@ class Supervisor:
         sent: SentCall,
         tool: BaseTool | None,
         wait: Wait = run_coroutine,
+        earlier: Checked | None = None,
     ) -> Checked:
-        """Before each tool call. It may interrupt, to ask a person. `runtime` is the tool's."""
+        """Before each tool call. It may interrupt, to ask a person. `runtime` is the tool's.
+        What a person answered in an `earlier` check of this call still stands."""
         context = getattr(runtime, "context", None)
         now = turn.caught_up(state, self._turn(state, context), self._failed)
         message, batch = pending(state["messages"])
@@ -132,7 +134,7 @@ class Supervisor:
         if message.id:
             call["message"] = message.id
         fate: tuple[ToolCall, Json | None] = checks.refused(call, checks.UNREADABLE), None
-        rulebook = None
+        rulebook, approved = None, list(earlier.get("approved", ())) if earlier else []
         with logged("read the rules, so a tool call is refused"):
             rulebook = self.tenants.rules(now["namespace"], fresh=True)[1]
         if rulebook is not None:
@@ -141,16 +143,25 @@ class Supervisor:
                 past=lambda: [*self._threads.past(state), *map(Entry, now["events"])],
                 receive=lambda args: received(tool, args, runtime),
                 may_challenge=turn.rounds_with("challenged", now) <= self.options.max_refusals,
-                was_asked=rulebook.has_asked(call["name"]),
+                was_asked=earlier is None and rulebook.has_asked(call["name"]),
+                approved=approved,
                 with_context=partial(self._facts.added, context=context, wait=wait),
-            ).of(call, sent["args"], batch)
+            ).of(call, sent["args"], batch, earlier.get("edited") if earlier else None)
         call, edited = fate
         if rejection := call.get("rejection"):
             event = "challenge" if call["status"] == "challenged" else "refusal"
             where = {"tool": call["name"], "call": call["id"], "namespace": now["namespace"]}
             report(event, rule=rejection["rule"], layer=rejection["layer"], **where)
         checked = Checked(call=call, place=_place(sent, message.tool_calls), said=str(message.text))
+        if approved:
+            checked["approved"] = approved
         return checked if edited is None else checked | {"edited": edited}
+
+    def may_ask(self, namespace: str, tool: str) -> bool:
+        """Whether `check` may interrupt for a call of this tool."""
+        with logged("read the rules"):
+            return self.tenants.rules(namespace, fresh=True)[1].has_asked(tool)
+        return True
 
     def answered(self, checked: Checked, result: Any) -> Checked:
         """After a call has run: `result` is what its tool returned or raised."""
@@ -228,6 +239,8 @@ class Supervisor:
         if not isinstance(comment, str):
             raise InputError(f"`comment` must be text, not {type(comment).__name__}.")
         namespace = self.tenants.named(namespace)
+        if self.tenants.location is None and self.tenants.memory(namespace).frozen:
+            raise InputError("This agent has no memory to learn into. Pass `memory=` a folder.")
         self.expire_if_due()
         latest = self.conversations.latest_of(namespace, str(run_id)) if thread else None
         path = latest or self.conversations.find(namespace, str(run_id))

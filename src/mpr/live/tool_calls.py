@@ -23,9 +23,14 @@ ToolResult = ToolMessage | Command[Any]
 
 
 def run_guarded(
-    supervisor: Supervisor, request: ToolCallRequest, run: Callable[[ToolCallRequest], ToolResult]
+    supervisor: Supervisor,
+    request: ToolCallRequest,
+    run: Callable[[ToolCallRequest], ToolResult],
+    earlier: Checked | None = None,
+    stale: bool = False,
 ) -> ToolResult:
-    call = _Call(supervisor, request)
+    """`earlier` is a check that was made already. It stands, unless it allowed and is `stale`."""
+    call = _Call(supervisor, request, earlier, stale)
     try:
         result: Any = run(call.admit(request))
     except Exception as error:
@@ -37,8 +42,10 @@ async def arun_guarded(
     supervisor: Supervisor,
     request: ToolCallRequest,
     run: Callable[[ToolCallRequest], Awaitable[ToolResult]],
+    earlier: Checked | None = None,
+    stale: bool = False,
 ) -> ToolResult:
-    call = _Call(supervisor, request)
+    call = _Call(supervisor, request, earlier, stale)
     try:
         result: Any = await run(await offload(call.admit, request, on_this_loop()))
     except Exception as error:
@@ -73,13 +80,19 @@ class _Watched(ToolCallRequest):
 class _Call:
     supervisor: Supervisor
     request: ToolCallRequest
+    earlier: Checked | None
+    stale: bool
     checked: Checked | None = field(default=None, init=False)
 
     def admit(self, request: ToolCallRequest, wait: Wait = run_coroutine) -> ToolCallRequest:
         """The request to run. If the call may not, this raises."""
         self.checked = None
         state, sent = _state_of(request), request.tool_call
-        checked = self.supervisor.check(state, request.runtime, sent, request.tool, wait)
+        checked = self.earlier
+        if checked is None or (self.stale and checked["call"]["status"] == "unanswered"):
+            checked = self.supervisor.check(
+                state, request.runtime, sent, request.tool, wait, checked
+            )
         self.checked = checked
         if checked["call"]["status"] != "unanswered":
             raise _Held

@@ -23,13 +23,13 @@ from mpr.records import Json
 T = TypeVar("T")
 
 
-def bind_model(model: Model, tools: Sequence[Any] = ()) -> ChatModel:
+def bind_model(model: Model, tools: Sequence[Any] = (), **options: Any) -> ChatModel:
     """The model with these tools bound and its wrappers kept. Nothing is sent or started yet."""
     if isinstance(model, str | ModelConfig):
         model = NamedModel(backend=open_backend(model), model_name=model_name(model))
     if not has_tool_calling(model) and tools:
         raise faults.NoToolCalling(model_name(model))
-    return with_tools(model, tools)
+    return with_tools(model, tools, **options)
 
 
 class NamedModel(BaseChatModel):

@@ -54,11 +54,11 @@ def rebuilt(
     return change(model)
 
 
-def with_tools(model: ChatModel, tools: Sequence[Any]) -> ChatModel:
+def with_tools(model: ChatModel, tools: Sequence[Any], **options: Any) -> ChatModel:
     """Tools that were bound before are dropped, since nothing here could run them."""
     if not tools:
         return rebuilt(model, lambda bare: bare, _TOOL_SETTINGS)
-    return rebuilt(model, lambda bare: bare.bind_tools(tools), ["tools"])
+    return rebuilt(model, lambda bare: bare.bind_tools(tools, **options), ["tools", *options])
 
 
 def has_tool_calling(model: ChatModel) -> bool:

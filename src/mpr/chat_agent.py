@@ -1,0 +1,230 @@
+"""`create_agent`: LangChain's arguments and ours, checked and made into the chat graph."""
+
+import inspect
+import os
+import shutil
+import tempfile
+import weakref
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+from langchain_core.messages import SystemMessage
+from langchain_core.tools import BaseTool
+from langchain_core.tools import tool as make_tool
+from langgraph.cache.base import BaseCache
+from langgraph.prebuilt import ToolCallTransformer
+from langgraph.store.base import BaseStore
+from langgraph.types import Checkpointer
+
+from mpr.config import suggest
+from mpr.errors import InputError
+from mpr.graphs.chat import NODES, ChatGraph, chat_graph
+from mpr.live.evaluation import Evaluator
+from mpr.live.options import Options
+from mpr.live.supervisor import Supervisor
+from mpr.memory.store.memory import RuleMemory
+from mpr.models.lexical import CHOOSERS
+from mpr.models.runnable import bind_model
+from mpr.models.wrapped import Model, model_name
+from mpr.nodes.chat.answers import answer_tools
+from mpr.nodes.chat.context import ChatContext
+from mpr.nodes.chat.state import own_keys
+from mpr.nodes.chat.tools import guarded_tools
+from mpr.records import Json
+from mpr.text import with_article
+
+AnyTool = BaseTool | Callable[..., Any] | Json
+Memory = RuleMemory | str | Path | None
+ATTEMPTS, MAX_STEPS = 3, 250
+
+
+def create_agent(
+    model: Model,
+    tools: Sequence[AnyTool] | None = None,
+    *,
+    memory: Memory = None,
+    system_prompt: str | SystemMessage | None = None,
+    evaluator: Evaluator | None = None,
+    reset: Callable[[], object] | None = None,
+    rule_model: Model | None = None,
+    attempts: int = ATTEMPTS,
+    max_steps: int = MAX_STEPS,
+    reflect: bool = True,
+    review: bool = False,
+    response_format: Any = None,
+    state_schema: type[Any] | None = None,
+    context_schema: type[Any] | None = None,
+    checkpointer: Checkpointer = None,
+    store: BaseStore | None = None,
+    interrupt_before: Sequence[str] | None = None,
+    interrupt_after: Sequence[str] | None = None,
+    debug: bool = False,
+    name: str | None = None,
+    cache: BaseCache[Any] | None = None,
+    transformers: Sequence[Any] | None = None,
+    middleware: Sequence[object] = (),
+    **options: Any,
+) -> ChatGraph:
+    """A tool-calling agent that follows the rules in `memory`, and learns more from its failures.
+
+    `evaluator` judges each turn from its messages. A failed turn is tried again only if there are
+    no tools, or if `reset` undoes what they did. `options` are those of `RuleMiddleware`, such as
+    `namespace`, `facts`, `redact` and `challenge`.
+    """
+    if middleware:
+        raise InputError(
+            "`middleware` is not supported here. To use other middleware, keep LangChain's "
+            "create_agent, and add mpr.RuleMiddleware to its list."
+        )
+    learner = model if rule_model is None else rule_model
+    context = chat_context(
+        model,
+        () if tools is None else tools,
+        supervisor_of(learner, memory, evaluator=evaluator, **options),
+        system_prompt=system_prompt,
+        reset=reset,
+        attempts=attempts,
+        max_steps=max_steps,
+        reflect=reflect,
+        review=review,
+        response_format=response_format,
+        state_schema=state_schema,
+        name=name,
+    )
+    graph = chat_graph(
+        lambda _: context,
+        state_schema=state_schema,
+        context_schema=context_schema,
+        structured=response_format is not None,
+        checkpointer=checkpointer,
+        store=store,
+        interrupt_before=_nodes("interrupt_before", interrupt_before),
+        interrupt_after=_nodes("interrupt_after", interrupt_after),
+        debug=debug,
+        name=name or "chat",
+        cache=cache,
+        transformers=[ToolCallTransformer, *(transformers or ())],
+    )
+    graph.supervisor = context.supervisor
+    return graph
+
+
+def supervisor_of(model: Model, memory: Memory, **given: Any) -> Supervisor:
+    known = [field.name for field in fields(Options)]
+    if unknown := [name for name in given if name not in known]:
+        hint = suggest(unknown[0], [*inspect.signature(create_agent).parameters, *known])
+        raise InputError(f"create_agent has no argument `{unknown[0]}`. {hint}")
+    if model is None or model_name(model) in CHOOSERS:
+        raise InputError("This agent needs a chat model. Name one, such as openai:gpt-4.1-mini.")
+    options = Options(**{"challenge": True, **given})
+    if memory is None:
+        if options.namespace is not None or options.embeddings is not None:
+            raise InputError("`namespace` and `embeddings` belong to a memory. Pass `memory=` too.")
+        memory = RuleMemory()
+        memory.frozen = True
+    if not isinstance(memory, RuleMemory | str | Path):
+        found = with_article(type(memory).__name__)
+        raise InputError(
+            f"`memory` holds the rules: a folder, a URL or a RuleMemory, not {found}. "
+            "A thread's messages are kept by `checkpointer=`."
+        )
+    if options.conversations or not isinstance(memory, RuleMemory) or memory.location is not None:
+        return Supervisor(model, memory, options)
+    # The learner reads a turn from its record, which need last no longer than these rules do.
+    folder = tempfile.mkdtemp(prefix="mpr-conversations-")
+    days = min(options.retention_days, 1)
+    supervisor = Supervisor(
+        model, memory, replace(options, conversations=folder, retention_days=days)
+    )
+    weakref.finalize(supervisor, _remove, folder, os.getpid())
+    return supervisor
+
+
+def chat_context(
+    model: Model,
+    tools: Sequence[AnyTool],
+    supervisor: Supervisor,
+    *,
+    system_prompt: str | SystemMessage | None = None,
+    reset: Callable[[], object] | None = None,
+    attempts: int = ATTEMPTS,
+    max_steps: int = MAX_STEPS,
+    reflect: bool = True,
+    review: bool = False,
+    response_format: Any = None,
+    state_schema: type[Any] | None = None,
+    name: str | None = None,
+) -> ChatContext:
+    for what, count in (("attempts", attempts), ("max_steps", max_steps)):
+        if type(count) is not int or count < 1:
+            raise InputError(f"`{what}` must be a whole number, 1 or more, not {count!r}.")
+    for what, switch in (("reflect", reflect), ("review", review)):
+        if not isinstance(switch, bool):
+            raise InputError(f"`{what}` must be True or False, not {switch!r}.")
+    if not isinstance(system_prompt, str | SystemMessage | None):
+        raise InputError("`system_prompt` must be text or a SystemMessage.")
+    _check_reset(reset)
+    answers = list(answer_tools(response_format))
+    local = _local_tools(tools, [tool for tool, _ in answers])
+    # A dict is a provider's own tool, which runs on its servers and out of the guard's sight.
+    bound = [*local, *(each for each in tools if isinstance(each, dict))]
+    return ChatContext(
+        model=bind_model(model, bound, **({"tool_choice": "any"} if answers else {})),
+        model_name=model_name(model),
+        system=SystemMessage(system_prompt) if isinstance(system_prompt, str) else system_prompt,
+        tools=guarded_tools(local, supervisor),
+        parsers={tool.name: binding.parse for tool, binding in answers},
+        supervisor=supervisor,
+        reset=reset,
+        attempts=attempts if reset is not None or not tools else 1,
+        max_steps=max_steps,
+        reflect=reflect,
+        review=review,
+        name=name,
+        own_keys=tuple(own_keys(state_schema).keys() - {"messages"}),
+    )
+
+
+def _local_tools(tools: Sequence[AnyTool], answers: list[BaseTool]) -> list[BaseTool]:
+    if not isinstance(tools, list | tuple):
+        raise InputError(f"`tools` must be a list, not {with_article(type(tools).__name__)}.")
+    if wrong := [
+        each for each in tools if not (callable(each) or isinstance(each, BaseTool | dict))
+    ]:
+        found = with_article(type(wrong[0]).__name__)
+        raise InputError(f"Each tool must be a function or a LangChain tool, and one is {found}.")
+    own = [each for each in tools if not isinstance(each, dict)]
+    made = [each if isinstance(each, BaseTool) else make_tool(each) for each in own] + answers
+    if twice := [name for name, count in Counter(t.name for t in made).items() if count > 1]:
+        raise InputError(f"Two tools are named `{twice[0]}`. Rename one.")
+    return made
+
+
+def _check_reset(reset: Any) -> None:
+    try:
+        if reset is not None:
+            inspect.signature(reset).bind()
+    except ValueError:
+        pass  # Some built-in methods, such as a dict's `clear`, have no signature.
+    except TypeError:
+        raise InputError(
+            "`reset` must be a function with no required argument, which undoes what the tools did."
+        ) from None
+
+
+def _nodes(what: str, names: Sequence[str] | None) -> Sequence[str] | None:
+    """LangChain calls the actor `model`."""
+    if names is None or names == "*":
+        return names
+    nodes = ["actor" if name == "model" else name for name in names]
+    if not set(nodes) <= set(NODES):
+        raise InputError(f"`{what}` must be a list of these nodes: {', '.join(NODES)}.")
+    return nodes
+
+
+def _remove(folder: str, owner: int) -> None:
+    if os.getpid() == owner:  # A forked worker that exits must leave it to the others.
+        shutil.rmtree(folder, ignore_errors=True)
