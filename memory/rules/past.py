@@ -11,11 +11,12 @@ from mpr.records import Json
 
 KEPT_CHARS = 1_000_000
 """Rules see a conversation's newest results, up to this many characters in all."""
-MAX_PHRASES = 64
+MAX_PHRASES = 32
 """An argument's further values are looked for word by word, so that its cost stays linear."""
 
 # An address, an id or a decimal is one word. So is a date, even where a `T` joins a time to it.
 _WORD = re.compile(r"\w+(?:[.@+-]\w+)*")
+_PLAIN = re.compile(r"[a-z0-9_.@-]+")
 _JOINS = re.compile(r"(?<=\d)t(?=\d\d:)")
 _PADDING = re.compile(r"(?<=\d),(?=\d{3}\b)|(?<=\d)\.0{1,6}(?![\w.]?\w)")
 _TRAILING_ZERO = re.compile(r"(?<=\d\.\d)0(?![\w.]?\w)")
@@ -35,6 +36,25 @@ class Entry:
     @cached_property
     def value(self) -> Any:
         return parsed(self.text or "")
+
+    @cached_property
+    def item(self) -> Json:
+        """As `history` holds it while its result is kept."""
+        return self.bare_item | {"result": self.value}
+
+    @cached_property
+    def bare_item(self) -> Json:
+        assert self.call is not None
+        return {"name": self.call["name"], "args": self.call["args"]}
+
+    def may_hold(self, word: str) -> bool:
+        """A quick look at the raw text, which spares most results a closer one. JSON may spell
+        other characters than these with escapes."""
+        return not _PLAIN.fullmatch(word) or word in self._folded
+
+    @cached_property
+    def _folded(self) -> str:
+        return (self.text or "").casefold().replace(",", "")
 
     @cached_property
     def objects(self) -> dict[str, list[Json]]:
@@ -93,10 +113,11 @@ def record_of(name: str, value: Any, results: Sequence[Entry], known: set[Entry]
     """The newest object that has this field with this value. A result that is no longer kept may
     have held a newer one than those before it, so the search ends there."""
     wanted = comparable(value)
+    hint = wanted.casefold() if isinstance(wanted, str) else ""
     for entry in reversed(results) if value is not None else ():
         if entry not in known:
             break
-        for found in entry.objects.get(name, ()):
+        for found in entry.objects.get(name, ()) if entry.may_hold(hint) else ():
             if comparable(found[name]) == wanted:
                 return found
     return None
@@ -152,7 +173,9 @@ def _stem(name: str) -> str:
 
 def _appears(phrase: str, entries: Sequence[Entry]) -> bool:
     words = set(phrase.split())
-    return any(words <= e.words and (len(words) == 1 or phrase in e.phrase) for e in entries)
+    longest = max(sorted(words), key=len)
+    likely = (entry for entry in entries if entry.may_hold(longest))
+    return any(words <= e.words and (len(words) == 1 or phrase in e.phrase) for e in likely)
 
 
 def _phrase(text: str) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 from mpr.conversations.model import Conversation, ToolCall
 from mpr.memory.rules.past import Entry, kept, record_of, same_subject, sources_of
 from mpr.memory.rules.words import mentions, words_of
+from mpr.records import Json
 from mpr.syntax import kind_of, tool_action
 
 
@@ -88,16 +89,8 @@ class Scene:
             raise KeyError("observation")
         return latest.text if latest else ""
 
-    def _history(self) -> list[Mapping[str, Any]]:
-        def item(entry: Entry, call: ToolCall) -> Mapping[str, Any]:
-            def field(name: str) -> Any:
-                if name == "result" and entry not in self._kept:
-                    raise KeyError(name)
-                return entry.value if name == "result" else call[name]  # type: ignore[literal-required]
-
-            return Lazy(("name", "args", "result"), field)
-
-        return list(map(item, self._worked, self._done))
+    def _history(self) -> list[Json]:
+        return [entry.item if entry in self._kept else entry.bare_item for entry in self._worked]
 
     def _now(self) -> datetime:
         if self._time is None:

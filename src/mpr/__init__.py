@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from mpr.environments.checker import check_environment
     from mpr.environments.questions import QuestionFile
     from mpr.environments.tools import ToolEnvironment
+    from mpr.live.plain import check_call
     from mpr.memory.store.memory import RuleMemory
     from mpr.middleware import RuleMiddleware
     from mpr.rule import Rule
@@ -23,6 +24,7 @@ __all__ = [
     "RuleMiddleware",
     "ToolEnvironment",
     "build_agent",
+    "check_call",
     "check_environment",
     "create_agent",
     "evaluate",
@@ -39,6 +41,7 @@ _MODULES = {
     "RuleMiddleware": "mpr.middleware",
     "ToolEnvironment": "mpr.environments.tools",
     "build_agent": "mpr.api",
+    "check_call": "mpr.live.plain",
     "check_environment": "mpr.environments.checker",
     "create_agent": "mpr.chat_agent",
     "evaluate": "mpr.api",

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Literal
 
 from langchain_core.messages import ToolCall as SentCall
@@ -101,3 +102,8 @@ def refused(call: ToolCall, reason: str) -> ToolCall:
     rejection = Rejection(layer="environment", rule=None, reason=reason, facts={})
     text = f"{REFUSED} {quoted(reason)}"
     return {**call, "status": "refused", "result": text, "rejection": rejection}
+
+
+def time_of(now: datetime) -> str:
+    """With a fixed offset, so that a back-test reads the same hour wherever it runs."""
+    return (now if now.tzinfo else now.astimezone()).isoformat()

@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 
 from langchain_core.callbacks import dispatch_custom_event
 
+from mpr.conversations.model import ToolCall
 from mpr.errors import MprError
 from mpr.records import Decision
 
@@ -29,6 +30,13 @@ def report(event: str, **fields: object) -> None:
     # It raises outside a LangChain run, where there is no trace to add to.
     with suppress(RuntimeError):
         dispatch_custom_event(f"mpr.{event}", data)
+
+
+def report_held(call: ToolCall, namespace: str) -> None:
+    if rejection := call.get("rejection"):
+        event = "challenge" if call["status"] == "challenged" else "refusal"
+        where = {"tool": call["name"], "call": call["id"], "namespace": namespace}
+        report(event, rule=rejection["rule"], layer=rejection["layer"], **where)
 
 
 def report_learned(decisions: Sequence[Decision], namespace: str, run_id: str) -> None:

@@ -31,7 +31,7 @@ from mpr.live.learner import Learner
 from mpr.live.messages import NOTE, answer_in, note_on, pending
 from mpr.live.options import Options
 from mpr.live.recorder import Ending, Recorder
-from mpr.live.reporting import logged, report, report_learned
+from mpr.live.reporting import logged, report_held, report_learned
 from mpr.live.state import Checked, GuardState, State, Turn
 from mpr.live.tenants import Tenants
 from mpr.live.threads import Threads
@@ -129,7 +129,7 @@ class Supervisor:
             args={},
             status="unanswered",
             result=None,
-            time=self._now(),
+            time=checks.time_of(self.options.clock()),
         )
         if message.id:
             call["message"] = message.id
@@ -148,10 +148,7 @@ class Supervisor:
                 with_context=partial(self._facts.added, context=context, wait=wait),
             ).of(call, sent["args"], batch, earlier.get("edited") if earlier else None)
         call, edited = fate
-        if rejection := call.get("rejection"):
-            event = "challenge" if call["status"] == "challenged" else "refusal"
-            where = {"tool": call["name"], "call": call["id"], "namespace": now["namespace"]}
-            report(event, rule=rejection["rule"], layer=rejection["layer"], **where)
+        report_held(call, now["namespace"])
         checked = Checked(call=call, place=_place(sent, message.tool_calls), said=str(message.text))
         if approved:
             checked["approved"] = approved
@@ -297,10 +294,6 @@ class Supervisor:
         with logged("tell whether a call failed"):
             return bool(self.options.failed(tool, result))
         return True
-
-    def _now(self) -> str:
-        now = self.options.clock()
-        return (now if now.tzinfo else now.astimezone()).isoformat()
 
 
 def _with_system(now: Turn, state: State, text: str) -> Turn:
