@@ -1,0 +1,174 @@
+"""Guarding other shapes of agent: hand-built graphs, plain loops and sub-agents."""
+
+import asyncio
+import json
+from uuid import uuid4
+
+import pytest
+from deepagents import create_deep_agent
+from fake_embeddings import WordEmbeddings
+from langchain.agents import create_agent
+from langchain.agents.middleware import HumanInTheLoopMiddleware, PIIMiddleware
+from langchain.tools import ToolRuntime
+from langchain_core.messages import AIMessage, ToolMessage
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.prebuilt import ToolNode, tools_condition
+from langgraph.types import Command
+from middleware_shop import LIMIT, Shop, answers, forbid, refund
+from scripted import ScriptedModel, in_turn
+
+import mpr
+from mpr.runs.folder import Run
+
+THREAD = {"configurable": {"thread_id": "1"}}
+ONCE = forbid("history.exists(h, h.args.order == action.args.order)")
+
+
+def calling(*calls):
+    made = [{"name": name, "args": args, "id": uuid4().hex} for name, args in calls]
+    return AIMessage("", tool_calls=made)
+
+
+def till(paid):
+    def refund(order: int, amount: float) -> str:
+        """Pay back."""
+        paid.append(amount)
+        return "Refunded."
+
+    return refund
+
+
+@pytest.mark.parametrize("mode", ["sync", "async"])
+def test_a_hand_built_graphs_tool_node(tmp_path, mode):
+    rules, paid = Shop(tmp_path, LIMIT, ONCE).rules, []
+    calls = [refund(900)], [refund(1, order="7"), refund(2, order=7)], [refund(3, order=7)]
+    reply = in_turn(*(calling(*batch) for batch in calls), AIMessage("Done."))
+    hooks = {"wrap_tool_call": rules.wrap_tool_call, "awrap_tool_call": rules.awrap_tool_call}
+    builder = StateGraph(MessagesState).add_node("model", lambda _: {"messages": [reply(None)]})
+    builder.add_node("tools", ToolNode([till(paid)], **hooks)).add_edge("tools", "model")
+    graph = (
+        builder.add_edge(START, "model").add_conditional_edges("model", tools_condition).compile()
+    )
+    given = {"messages": "Go."}
+    result = graph.invoke(given) if mode == "sync" else asyncio.run(graph.ainvoke(given))
+    assert paid == [1] and answers(result)[-1] == f"Not executed. {ONCE.text}"
+
+
+def test_a_plain_loop():
+    memory = mpr.RuleMemory(embeddings=WordEmbeddings())
+    once = memory.add(ONCE)
+    memory.add(LIMIT, enforce=False)
+    schema = {"type": "object", "properties": {"order": {"type": "integer"}, "amount": {}}}
+    tools = [{"type": "function", "function": {"name": "refund", "parameters": schema}}]
+    messages, held = [{"role": "user", "content": "Refund order 7."}], []
+    for id, text in enumerate(['{"order": "7", "amount": 900}'] * 3 + ["{"]):
+        call = {
+            "id": str(id),
+            "type": "function",
+            "function": {"name": "refund", "arguments": text},
+        }
+        messages.append({"role": "assistant", "content": None, "tool_calls": [call]})
+        refusal = mpr.check_call("refund", text, messages, memory, tools=tools, challenge=True)
+        held.append(refusal and (refusal.power, refusal.rule == once.id))
+        answer = refusal.text if refusal else "Refunded."
+        messages.append({"role": "tool", "tool_call_id": str(id), "content": answer})
+    assert held == [("challenge", False), None, ("forbid", True), ("forbid", False)]
+    with pytest.raises(ValueError, match="list_of_messages"):
+        mpr.check_call("refund", {}, "Refund order 7.", memory)
+
+
+@pytest.mark.parametrize("guarded", [True, False])
+def test_deepagents_parallel_sub_agents_are_guarded_only_if_given_the_middleware(tmp_path, guarded):
+    rules, paid = Shop(tmp_path, LIMIT).rules, []
+
+    def clerk(messages):
+        last = messages[-1]
+        return "Done." if last.type == "tool" else calling(refund(float(last.text)))
+
+    jobs = [("task", {"description": amount, "subagent_type": "clerk"}) for amount in ("900", "5")]
+    helper = {
+        "name": "clerk",
+        "description": "Pays.",
+        "system_prompt": "Pay.",
+        "tools": [till(paid)],
+    }
+    helper |= {"model": ScriptedModel(reply=clerk), "middleware": [rules] * guarded}
+    lead = ScriptedModel(reply=in_turn(calling(*jobs), "Done."))
+    agent = create_deep_agent(lead, subagents=[helper], middleware=[rules])
+    run_id = agent.invoke({"messages": "Do both."})["mpr_run_id"]
+    assert sorted(paid) == ([5] if guarded else [5, 900])
+    assert Run(rules.conversation(run_id)).rows[run_id]["goal"] == "Do both."
+
+
+@pytest.mark.parametrize("mode", ["batched", "per_call"])
+@pytest.mark.parametrize(("amount", "expected"), [(900, []), (6, [6])])
+def test_an_edit_is_checked_even_if_the_reviewer_comes_after_us(tmp_path, mode, amount, expected):
+    paid, pause = [], HumanInTheLoopMiddleware({"refund": True}, interrupt_mode=mode)
+    model = ScriptedModel(reply=in_turn(calling(refund(5)), "Done."))
+    middleware = [Shop(tmp_path, LIMIT).rules, pause]
+    agent = create_agent(model, [till(paid)], middleware=middleware, checkpointer=InMemorySaver())
+    agent.invoke({"messages": "Go."}, THREAD)
+    edit = {"type": "edit", "edited_action": {"name": "refund", "args": refund(amount)[1]}}
+    agent.invoke(Command(resume={"decisions": [edit]} if mode == "batched" else edit), THREAD)
+    assert paid == expected
+
+
+def test_a_turn_that_ends_in_an_exception_is_recorded_and_the_thread_goes_on(tmp_path):
+    def crash() -> str:
+        """Raise."""
+        raise KeyError("zelda")
+
+    shop = Shop(tmp_path, ONCE, tools=[crash], host={"checkpointer": InMemorySaver()})
+    run_id = uuid4()
+    with pytest.raises(KeyError):
+        shop.run(refund(900), ("crash", {}), config=THREAD | {"run_id": run_id})
+    assert (
+        Run(shop.rules.conversation(run_id)).rows[str(run_id)]["stop"] == "a tool raised KeyError"
+    )
+    assert shop.rules.feedback(run_id, passed=False)[0]["verdict"] == "admitted"
+    shop.run(refund(1), config=THREAD)
+    assert shop.ran == [900]
+
+
+def test_a_turn_that_ends_in_a_handoff_is_recorded(tmp_path):
+    def transfer(runtime: ToolRuntime) -> Command:
+        """Hand over."""
+        answer = ToolMessage("Transferred.", tool_call_id=runtime.tool_call_id)
+        return Command(graph=Command.PARENT, goto="person", update={"messages": [answer]})
+
+    shop = Shop(tmp_path, tools=[transfer])
+    host = StateGraph(MessagesState).add_node("agent", shop.agent).add_node("person", lambda _: {})
+    shop.script(refund(5), ("transfer", {}))
+    host.add_edge(START, "agent").compile().invoke({"messages": "Help."})
+    [turn] = shop.rules.supervisor.conversations.recorded("default").conversations()
+    assert [event.get("result") for event in turn["events"][2:]] == [
+        "Refunded 5.0.",
+        "Transferred.",
+    ]
+
+
+def test_what_other_middleware_hides_reaches_neither_the_disk_nor_the_learner(tmp_path):
+    def owner() -> dict:
+        """Look up."""
+        return {"email": "zelda@shop.test"}
+
+    hide = PIIMiddleware("email", strategy="redact", apply_to_tool_results=True)
+    shop = Shop(tmp_path, tools=[owner], host={"middleware": [hide]}, evaluator=lambda _: False)
+    shop.run(("owner", {}), say="I am zelda@shop.test")
+    kept = "".join(path.read_text() for path in tmp_path.rglob("*.json*")) + "".join(shop.studied)
+    assert "REDACTED" in kept and "zelda" not in kept
+
+
+@pytest.mark.parametrize("checkpointer", [InMemorySaver(), None])
+def test_a_long_argument_is_cut_and_recorded_once(tmp_path, checkpointer):
+    shop, earlier = Shop(tmp_path, host={"checkpointer": checkpointer}), []
+    for calls in ([("note", {"text": "lorem " * 50_000})], [], []):
+        result = shop.run(*calls, say=[*earlier, ("user", "Hi.")], config=THREAD)
+        earlier = [] if checkpointer else result["messages"]
+    sizes = sorted(path.stat().st_size for path in tmp_path.rglob("conversation.json"))
+    assert sizes[1] < 2000 and sizes[2] < 45_000
+    whole = shop.rules.supervisor.conversations.recorded("default").conversation(
+        result["mpr_run_id"]
+    )
+    assert json.dumps(whole).count('"Hi."') == 3 and not whole["partial"]
