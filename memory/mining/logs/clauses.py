@@ -26,6 +26,8 @@ PRICES = {
 }
 """The evidence that each kind of clause must bring, as a log of odds. Kinds that are free to
 pick a value fit accidents more easily."""
+FREE = ("choice", "limit", "word", "left out")
+"""The kinds that could describe a task instead of a mistake, so several tasks must bear them out."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ def clauses_for(tool: str, calls: Sequence[Call]) -> Iterator[Clause]:
         yield Clause("left out", (f"!has({path})",), f"{name} is left out", f"Give {name}.")
         yield from _sources(argument)
         yield from _forms(argument, given, path, name)
-        yield from _values(argument, given, path, name, dated, f"Check {name} against the request.")
+        yield from _values(argument, given, path, name, dated, f"Use {{}} {name}, or do without.")
         if not argument.choices and not argument.is_time:
             yield from _record(
                 argument, survey.record_fields(calls, argument.name), arguments, dated
@@ -81,14 +83,19 @@ def _order(tool: str, earlier: Sequence[str]) -> Iterator[Clause]:
 
 def _sources(argument: Field) -> Iterator[Clause]:
     name, sources = f"`{argument.name}`", f"action.sources.{argument.name}"
-    given = f"has(action.args.{argument.name})"
+
+    def clause(kind: str, test: str, says: str, advice: str) -> Clause:
+        # One of a few fixed words is no guess, even if only the tool's description has it.
+        kind = "choice" if argument.choices else kind
+        return Clause(kind, (f"has(action.args.{argument.name})", test), says, advice)
+
     says = f"{name} comes from neither the user nor a tool's result"
-    advice = f"Do not guess {name}: look it up, or take it from the request."
-    yield Clause("made up", (given, f"size({sources}) == 0"), says, advice)
-    says, advice = f"no tool's result has shown this {name}", "Look it up first."
-    yield Clause("source", (given, f"!('tool' in {sources})"), says, advice)
-    says, advice = f"the user did not give this {name}", "Use the user's own words."
-    yield Clause("source", (given, f"!('user' in {sources})"), says, advice)
+    advice = f"Do not guess {name}: look it up with a tool, or take it from the request."
+    yield clause("made up", f"size({sources}) == 0", says, advice)
+    says = f"no tool's result has shown this {name}"
+    yield clause("source", f"!('tool' in {sources})", says, "Look it up first.")
+    says = f"the user did not give this {name}"
+    yield clause("source", f"!('user' in {sources})", says, "Use the user's own words.")
 
 
 def _record(
@@ -103,7 +110,7 @@ def _record(
     for field in fields:
         path, its = f"{about}.{field.name}", f"the `{field.name}` of this {name}"
         known = (f"has({about})", f"has({path})")
-        advice = "Check that it is the right one, and that this is allowed for it."
+        advice = f"Check whether the request is about one with {{}} `{field.name}`."
         yield from _values(field, known, path, its, dated, advice)
         for other in arguments:
             value, theirs = f"action.args.{other.name}", f"`{other.name}`"
@@ -124,35 +131,43 @@ def _record(
 def _values(
     field: Field, guards: tuple[str, ...], path: str, name: str, dated: bool, advice: str
 ) -> Iterator[Clause]:
-    def clause(kind: str, test: str, says: str) -> Clause:
-        return Clause(kind, (*guards, test), f"{name} {says}", advice)
+    """`advice` has a {} for the kind of value that would be allowed."""
 
-    for choice in field.choices:
-        yield clause("choice", f"{path} == {_quoted(choice)}", f"is {_quoted(choice)}")
-        yield clause("choice", f"{path} != {_quoted(choice)}", f"is not {_quoted(choice)}")
+    def clause(kind: str, test: str, says: str, instead: str) -> Clause:
+        return Clause(kind, (*guards, test), f"{name} {says}", advice.format(instead))
+
+    for choice in map(_quoted, field.choices):
+        yield clause("choice", f"{path} == {choice}", f"is {choice}", "another")
+        yield clause("choice", f"{path} != {choice}", f"is not {choice}", "that")
     if field.is_number:
         for limit in _limits([v for v in field.values if type(v) in (int, float)]):
-            yield clause("limit", f"{path} > {limit}", f"is over {limit}")
-            yield clause("limit", f"{path} < {limit}", f"is under {limit}")
+            yield clause("limit", f"{path} > {limit}", f"is over {limit}", "a lower")
+            yield clause("limit", f"{path} < {limit}", f"is under {limit}", "a higher")
     elif field.mostly(lambda value: isinstance(value, list)):
         for limit in _limits([len(v) for v in field.values if isinstance(v, list)]):
-            yield clause("limit", f"size({path}) > {limit}", f"has over {limit} items")
+            yield clause("limit", f"size({path}) > {limit}", f"has over {limit} items", "a shorter")
     elif field.is_time:
-        time = f"timestamp({path})"
-        if dated:
-            yield clause("time", f"{time} < now", "is in the past")
-            yield clause("time", f"{time} > now", "is in the future")
-            for hours, span in ((24, "a day"), (168, "a week"), (720, "30 days")):
-                kind, gap = "time" if hours == 24 else "limit", f"duration('{hours}h')"
-                yield clause(kind, f"now - {time} > {gap}", f"is over {span} ago")
-                yield clause(kind, f"now - {time} < {gap}", f"is later than {span} ago")
-                yield clause(kind, f"{time} - now > {gap}", f"is over {span} ahead")
-        yield clause("limit", f"{time}.getDayOfWeek() in [0, 6]", "is on a weekend")
-        if field.mostly(lambda value: ":" in str(value)):
-            for hour in (7, 8, 9, 10):
-                yield clause("limit", f"{time}.getHours() < {hour}", f"is before {hour}:00")
-            for hour in (16, 17, 18, 20):
-                yield clause("limit", f"{time}.getHours() >= {hour}", f"is {hour}:00 or later")
+        hourly = field.mostly(lambda value: ":" in str(value))
+        for each in _times(f"timestamp({path})", dated, hourly):
+            yield clause(*each)
+
+
+def _times(time: str, dated: bool, hourly: bool) -> Iterator[tuple[str, str, str, str]]:
+    later, earlier = "a later", "an earlier"
+    if dated:
+        yield "time", f"{time} < now", "is in the past", later
+        yield "time", f"{time} > now", "is in the future", earlier
+        for hours, span in ((24, "24 hours"), (168, "7 days"), (720, "30 days")):
+            kind, gap = "time" if hours == 24 else "limit", f"duration('{hours}h')"
+            yield kind, f"now - {time} > {gap}", f"is over {span} ago", later
+            yield kind, f"now - {time} < {gap}", f"is in the last {span} or later", earlier
+            yield kind, f"{time} - now > {gap}", f"is over {span} ahead", earlier
+    yield "limit", f"{time}.getDayOfWeek() in [0, 6]", "is on a weekend", "another"
+    if hourly:
+        for hour in (7, 8, 9, 10):
+            yield "limit", f"{time}.getHours() < {hour}", f"is before {hour}:00", later
+        for hour in (16, 17, 18, 20):
+            yield "limit", f"{time}.getHours() >= {hour}", f"is {hour}:00 or later", earlier
 
 
 def _pairs(arguments: Sequence[Field]) -> Iterator[Clause]:

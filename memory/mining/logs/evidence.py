@@ -37,6 +37,10 @@ class Verdicts:
         self._prior = prior[:, None]
         self._without = self._likelihood(self._fails, self._passes)
 
+    def counts(self, blocked: Flags) -> tuple[Indexes, Indexes]:
+        """The failed and the passed runs in each row."""
+        return (blocked & self.failed).sum(axis=1), (blocked & ~self.failed).sum(axis=1)
+
     def gain(self, blocked: Flags) -> Numbers:
         """For each row, which marks the runs that one rule blocks."""
         fails, passes = self._by_task(blocked & self.failed), self._by_task(blocked & ~self.failed)

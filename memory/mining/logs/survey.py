@@ -21,6 +21,7 @@ _NAME = re.compile(r"[A-Za-z_]\w{0,59}", re.ASCII)
 _CHOICE = re.compile(r"[a-z][a-z_ -]{0,29}|[A-Z][A-Z_]{3,29}|[A-Z][a-z]{1,19}")
 _PERSONAL = re.compile(r"(?i:(^|_)(id|name|user|login)s?$)|[a-z](Id|ID|Name)s?$")
 _DATE = re.compile(r"\d{4}[-/]\d\d[-/]\d\d")
+_REFUSAL = re.compile(r"(?i)\b(not|cannot|invalid|unknown|error|failed|denied|must)\b")
 _LETTERS = re.compile(r"[^\W\d_]+")
 
 
@@ -74,6 +75,12 @@ def calls_of(conversation: Conversation) -> Iterator[Scene]:
     for scene in scenes_of(conversation, conversation.get("judged_from", 0)):
         if scene.call["status"] in ("ok", "unanswered"):
             yield scene
+
+
+def turned_down(scene: Scene) -> bool:
+    """Many tools refuse in a short sentence, with no mark of an error. Such a call did no harm."""
+    text = (scene.call["result"] or "").strip()
+    return len(text) < 300 and not text.startswith(("{", "[")) and bool(_REFUSAL.search(text[:80]))
 
 
 def arguments(calls: Sequence[Call]) -> list[Field]:

@@ -12,7 +12,7 @@ from mpr.conversations.model import Conversation
 from mpr.errors import InputError
 from mpr.memory.mining.logs.clauses import PRICES, Clause, clauses_for
 from mpr.memory.mining.logs.evidence import Flags, Indexes, Numbers
-from mpr.memory.mining.logs.survey import MIN_CALLS, Call, calls_of, only_reads
+from mpr.memory.mining.logs.survey import MIN_CALLS, Call, calls_of, only_reads, turned_down
 from mpr.memory.rules.conditions import blocks
 from mpr.memory.rules.vocabulary import Vocabulary, check_rule
 from mpr.rule import MAX_TEXT, Rule
@@ -28,14 +28,16 @@ class Table:
     prices: Numbers
     hits: Flags
     """Clause by call. `a && b` blocks just where both do, even if one cannot be evaluated."""
+    acted: Flags
+    """The calls that the tool did not turn down. Only they can be to blame."""
     runs: Indexes
     """The conversations that call the tool, in order."""
     starts: Indexes
     """Where the calls of each of them begin."""
 
     def blocked(self, hits: Flags) -> Flags:
-        """From rows of calls to rows of runs."""
-        return np.logical_or.reduceat(hits, self.starts, axis=1)
+        """From calls to runs, along the last axis."""
+        return np.logical_or.reduceat(hits, self.starts, axis=-1)
 
 
 def rule_of(tool: str, clauses: Sequence[Clause]) -> Rule:
@@ -50,12 +52,14 @@ def tables_of(conversations: Sequence[Conversation], tools: Collection[str] | No
     rules = {tool: [rule_of(tool, [clause]) for clause in clauses[tool]] for tool in clauses}
     rows: dict[str, bytearray] = defaultdict(bytearray)
     runs: dict[str, list[int]] = defaultdict(list)
+    acted: dict[str, list[bool]] = defaultdict(list)
     for run, conversation in enumerate(conversations):
         for scene in calls_of(conversation):
             if rules.get(scene.name):
                 rows[scene.name].extend(blocks(r, scene) is not None for r in rules[scene.name])
                 runs[scene.name].append(run)
-    return [_table(tool, clauses[tool], rows[tool], runs[tool]) for tool in sorted(runs)]
+                acted[scene.name].append(not turned_down(scene))
+    return [_table(t, clauses[t], rows[t], acted[t], runs[t]) for t in sorted(runs)]
 
 
 def _clauses(
@@ -65,6 +69,7 @@ def _clauses(
     seen: Counter[str] = Counter()
     for each in random.Random(0).sample(conversations, len(conversations)):
         scenes = [s for s in calls_of(each) if tools is None or s.name in tools]
+        scenes = [scene for scene in scenes if not turned_down(scene)]
         seen.update({scene.name for scene in scenes})
         for scene in scenes:
             if seen[scene.name] <= SURVEYED and len(scene.name) <= 100:
@@ -90,7 +95,9 @@ def _valid(tool: str, clauses: Iterable[Clause], vocabulary: Vocabulary) -> list
     return valid
 
 
-def _table(tool: str, clauses: list[Clause], rows: bytearray, runs: list[int]) -> Table:
+def _table(
+    tool: str, clauses: list[Clause], rows: bytearray, acted: list[bool], runs: list[int]
+) -> Table:
     hits = np.frombuffer(rows, dtype=np.bool_).reshape(len(runs), len(clauses)).T
     # Of clauses that block the same calls, the plainest stands for all.
     distinct: dict[bytes, int] = {}
@@ -102,5 +109,10 @@ def _table(tool: str, clauses: list[Clause], rows: bytearray, runs: list[int]) -
     tried = Counter(clause.kind for clause in kept)
     prices = np.array([PRICES[clause.kind] + math.log(tried[clause.kind]) for clause in kept])
     return Table(
-        tool, kept, prices, hits[list(distinct.values())], *np.unique(runs, return_index=True)
+        tool,
+        kept,
+        prices,
+        hits[list(distinct.values())],
+        np.array(acted),
+        *np.unique(runs, return_index=True),
     )
