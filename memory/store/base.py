@@ -35,6 +35,7 @@ class Store:
         embeddings: Embeddings | None = None,
         frozen: bool = False,
         max_stale: float = MAX_STALE,
+        spool: str | Path | None = None,
     ) -> None:
         if not isinstance(max_stale, int | float) or not max_stale >= 0:
             raise InputError(f"max_stale is {max_stale!r}. Give a number of seconds, 0 or more.")
@@ -50,7 +51,8 @@ class Store:
         # What stands in for the stored memory, where there is none or it is frozen.
         self._held = self._empty if location is None else None
         self._writes: list[Batch] = []
-        self._replica = None if location is None else self._open(location)
+        self._serving = False
+        self._replica = None if location is None else self._open(location, spool)
         if replica := self._replica:
             self._follower = Follower(replica, max_stale)
             self._folding = Folding(replica.fold, replica.place.fold_delay, replica.place.grace)
@@ -76,11 +78,11 @@ class Store:
         While the memory cannot be read, this gives the last rules read until they are `max_stale`
         seconds old, and then raises StorageError.
         """
-        return self._checked(self._held or self._freeze(self._follower.get(within)))
+        return self._checked(self._held or self._live(self._follower.get(within)))
 
     async def acurrent(self, within: float = 0) -> Snapshot:
         """As `current`, blocking neither the event loop nor a thread of its executor."""
-        return self._checked(self._held or self._freeze(await self._follower.aget(within)))
+        return self._checked(self._held or self._live(await self._follower.aget(within)))
 
     def last(self) -> Snapshot | None:
         """The last snapshot read, however old, with no I/O. None before the first."""
@@ -105,7 +107,7 @@ class Store:
     ) -> None:
         """Keep evidence without waiting for Chroma. It outlives this process once this returns.
 
-        For a server it waits under the local folder `spool`, or else the user's state folder.
+        For a server it waits in a local folder: `spool`, or else the one that the memory was given.
         """
         self._refuse_if_frozen()
         if not evidence:
@@ -114,9 +116,9 @@ class Store:
             return self.write(evidence=evidence)
         try:
             if isinstance(replica.place, Server):
-                replica.spool = self._spool_for(replica.place, spool)
+                if spool is not None:
+                    replica.spool = _spool_for(replica.place, self.namespace, spool)
                 replica.spool.path.parent.mkdir(parents=True, exist_ok=True)
-            assert replica.spool
             replica.spool.add(Batch(evidence=evidence), replica.generation)
         except OSError as error:
             gone = isinstance(replica.place, Folder) and replica.generation
@@ -147,26 +149,28 @@ class Store:
         """The cosine between two texts."""
         return float(self._encoder.text(a) @ self._encoder.text(b))
 
-    def _open(self, location: str | Path) -> Replica:
+    def _open(self, location: str | Path, spool: str | Path | None) -> Replica:
         if isinstance(location, str) and "://" in location:
             tables = Tables(self.namespace, self._name, keep_open=True)
             server = Server(location, tables)
-            return Replica(server, tables, self._empty, self._spool_for(server, None))
+            return Replica(server, tables, self._empty, _spool_for(server, self.namespace, spool))
         if not str(location).strip():
             raise InputError("The memory's location is empty. Give a folder or a URL.")
         tables = Tables(self.namespace, self._name)
         folder = Folder(Path(location), tables, self.frozen)
         return Replica(folder, tables, self._empty, Spool(folder.home / ".spool"))
 
-    def _spool_for(self, server: Server, parent: str | Path | None) -> Spool:
-        home = user_state_path("mpr") if parent is None else Path(parent).expanduser().absolute()
-        return Spool(home / f".spool-{key_of(f'{server.url} {self.namespace}')}")
-
     def _read(self) -> Snapshot:
         with self._lock:
             if self._held or not self._replica:
                 return self._held or self._empty
             return self._freeze(self._replica.refresh())
+
+    def _live(self, snapshot: Snapshot) -> Snapshot:
+        if not self._serving and not self.frozen:
+            self._serving = True
+            self._folding.schedule()  # A process that was killed may have left notes.
+        return self._freeze(snapshot)
 
     def _freeze(self, snapshot: Snapshot) -> Snapshot:
         if self.frozen and self._replica:
@@ -214,3 +218,8 @@ class Store:
     def _refuse_if_frozen(self) -> None:
         if self.frozen:
             raise InputError(f"The memory {self._name} is frozen. Open it without frozen=True.")
+
+
+def _spool_for(server: Server, namespace: str, parent: str | Path | None) -> Spool:
+    home = user_state_path("mpr") if parent is None else Path(parent).expanduser().absolute()
+    return Spool(home / f".spool-{key_of(f'{server.url} {namespace}')}")

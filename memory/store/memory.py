@@ -28,7 +28,8 @@ class RuleMemory(Store):
 
     `location` is a folder, the URL of a Chroma server, or None to keep rules in this process.
     A frozen memory must exist, is read once, and is never written to. Each decision records when
-    it was made and `by` whom, which is the login name unless you give another.
+    it was made and `by` whom, which is the login name unless you give another. `max_stale` is
+    for `current`, and `spool` for `note`.
     """
 
     def rules(self, status: Status | None = None) -> list[StoredRule]:

@@ -34,7 +34,7 @@ class _State:
 class Replica:
     """No lock is held while the place is read or written, so nobody queues behind a request."""
 
-    def __init__(self, place: Place, tables: Tables, empty: Snapshot, spool: Spool | None) -> None:
+    def __init__(self, place: Place, tables: Tables, empty: Snapshot, spool: Spool) -> None:
         self.place = place
         self.name = tables.location
         self.spool = spool
@@ -79,7 +79,7 @@ class Replica:
     def refresh(self) -> Snapshot:
         """Everything that was acknowledged, notes too."""
         # The spool first: a note leaves it only once it is in Chroma.
-        files = self.spool.files() if self.spool else []
+        files = self.spool.files()
         notes = self._notes(files, self._state.noted)
         began = time.perf_counter()
         if self.place.unchanged(self._state.cursor, rules_only=False):
@@ -96,7 +96,7 @@ class Replica:
 
     def write(self, batch: Batch, vectors: Mapping[str, Vector]) -> None:
         """Notes go in first, so that each version that a reader has seen is a start of the log."""
-        notes = self._due(self.spool.files() if self.spool else [])
+        notes = self._due(self.spool.files())
         batches = [_joined(notes), batch]
 
         def append(read: Work) -> Update:
@@ -109,7 +109,7 @@ class Replica:
 
     def fold(self) -> None:
         """Move the spool into Chroma. Nothing is read back: live requests need no evidence."""
-        files = iter(self.spool.files() if self.spool else [])
+        files = iter(self.spool.files())
         while page := list(islice(files, _NOTES_A_WRITE)):
             # A write makes a folder, so first see that this one is still there.
             if (self.generation is None or self.place.local) and not self.confirm():
@@ -126,7 +126,7 @@ class Replica:
 
     def log(self) -> list[Batch]:
         """Every write, oldest first, and then each note."""
-        notes = self._notes(self.spool.files() if self.spool else [])
+        notes = self._notes(self.spool.files())
         work = partial(self._tables.read, cursor=Cursor(), known=None)
         update = self.place.read(work, patient=True)
         ours = (None, update.cursor.generation)
@@ -134,8 +134,7 @@ class Replica:
 
     def purge(self) -> None:
         self.place.purge(self.generation)
-        if self.spool:
-            self.spool.clear()
+        self.spool.clear()
         with self._merging:
             self._state = _State(self._empty, restarts=self._state.restarts + 1)
 
@@ -196,7 +195,7 @@ class Replica:
 
     def _notes(self, files: Sequence[Path], skip: frozenset[Path] = frozenset()) -> list[Note]:
         try:
-            return list(self.spool.notes(files, skip)) if self.spool else []
+            return list(self.spool.notes(files, skip))
         except OSError as error:
             raise StorageError(f"Cannot read {error.filename}: {error.strerror}.") from error
 

@@ -186,6 +186,17 @@ def test_a_hanging_server_is_waited_for_once_and_no_note_is_lost(remote, chroma,
     wait_for(lambda: strict.get("a").wins == 1, 30)
 
 
+def test_notes_left_by_another_process_are_folded(remote, tmp_path, monkeypatch):
+    dead = remote()
+    dead.write([learned("a")])
+    monkeypatch.setattr(dead._folding, "schedule", lambda: None)
+    dead.note([("a", played("e1"))], tmp_path)
+    heir = remote(spool=tmp_path)
+    heir.current()
+    heir.close()
+    assert remote().get("a").wins == 1
+
+
 def test_a_server_that_lost_its_data_is_unreadable(remote, chroma):
     import chromadb
 
