@@ -1,25 +1,32 @@
-"""Reading a question file, in CSV or JSON Lines, as people and spreadsheets save it."""
+"""Reading a question file, in CSV, JSON or JSON Lines, as people and programs save it."""
 
 import csv
 import io
 import json
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
+from mpr.environments.question_forms import Scoring, answers_in, context_in, squad_rows
 from mpr.errors import InputError
 from mpr.rule import digest
 from mpr.text import one_line, read_user_file
 
-MAX_BYTES, MAX_QUESTIONS, MAX_CHARS = 20_000_000, 50_000, 20_000
+MAX_BYTES, MAX_QUESTIONS, MAX_CHARS, MAX_CONTEXT = 100_000_000, 150_000, 20_000, 200_000
 HEADER_LINES = 50
-COLUMNS = ("question", "answer", "id", "group", "split")
+COLUMNS = ("question", "answer", "id", "group", "split", "context")
+UNREADABLE = {
+    (".xlsx", ".xls", ".ods", ".numbers"): "a spreadsheet. Save it as CSV (UTF-8)",
+    (".parquet", ".arrow"): "a binary table. Save it as JSON Lines, such as with Dataset.to_json",
+    (".zip", ".gz", ".bz2", ".xz", ".zst"): "an archive. Unpack it",
+}
 
-Row = tuple[int, dict[str, Any]]
-"""A line number, and the values there by column."""
+Row = tuple[str, dict[str, Any]]
+"""A place, such as `line 3`, and the values there by column."""
 
 
 @dataclass(frozen=True)
@@ -29,51 +36,68 @@ class Question:
     answers: tuple[str, ...]
     group: str
     split: str
+    context: str
+    scoring: Scoring
 
 
 def read_questions(path: Path) -> list[Question]:
-    if path.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers"):
-        raise InputError(f"{path} is a spreadsheet. Save it as CSV (UTF-8).")
+    for suffixes, problem in UNREADABLE.items():
+        if path.suffix.lower() in suffixes:
+            raise InputError(f"{path} is {problem}.")
     text = read_user_file(path, MAX_BYTES, "question file").lstrip("\ufeff")
     # The fence around a file that was pasted from a chat.
-    text = re.sub(r"\A```\w*$|^```\n?\Z", "", text, flags=re.MULTILINE)
-    is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json") or text.lstrip()[:1] == "{"
-    questions: dict[str, tuple[int, Question]] = {}
-    for line, values in (_json_rows if is_json else _csv_rows)(text, path):
-        question = _question(values, f"{path}, line {line}")
+    text = re.sub(r"\A```\w*(?=\n)", "", text.removesuffix("\n").removesuffix("\n```"))
+    is_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json") or re.match(r"[\s\[]*{", text)
+    questions: dict[str, tuple[str, Question]] = {}
+    shared = cache(_context)  # Many questions may share one long context.
+    for place, values in (_json_rows if is_json else _csv_rows)(text, path):
+        question = _question(values, f"{path}, {place}", shared)
         if question.id in questions:
-            what = "id" if _text(values.get("id")) else "question"
+            what = "question" if question.id.startswith("q-") else "id"
             raise InputError(
-                f"{path}, line {line}: the same {what} as on line {questions[question.id][0]}. "
+                f"{path}, {place}: the same {what} as on {questions[question.id][0]}. "
                 "Remove one, or give each its own id."
             )
-        questions[question.id] = (line, question)
+        questions[question.id] = (place, question)
         if len(questions) > MAX_QUESTIONS:
             raise InputError(f"{path} has over {MAX_QUESTIONS:,} questions. Split it.")
     if not questions:
         raise InputError(f"{path} holds no question. Add rows with a question and an answer.")
-    unsplit = [line for line, question in questions.values() if not question.split]
+    unsplit = [place for place, question in questions.values() if not question.split]
     if 0 < len(unsplit) < len(questions):
-        raise InputError(f"{path}, line {unsplit[0]}: no split, though others have one. Add it.")
+        raise InputError(f"{path}, {unsplit[0]}: no split, though others have one. Add it.")
     return [question for _, question in questions.values()]
 
 
-def _question(values: dict[str, Any], where: str) -> Question:
-    for name, value in values.items():
-        parts = value if name == "answer" and isinstance(value, list) else [value]
-        if any(isinstance(part, list | dict) for part in parts):
+def _question(
+    values: dict[str, Any], where: str, read_context: Callable[[str], tuple[str, str]]
+) -> Question:
+    given, scoring = answers_in(values)
+    if scoring == "words":
+        values = {"id": values.get("_id"), "group": values.get("type")} | values
+    single = [(name, values.get(name)) for name in ("question", "id", "group", "split")]
+    for name, value in [*single, *(("answer", each) for each in given)]:
+        if isinstance(value, list | dict):
             raise InputError(f"{where}: `{name}` must be text or a number.")
-    text, given = _text(values.get("question")), values.get("answer")
-    answers = tuple(filter(None, map(_text, given if isinstance(given, list) else [given])))
-    if not text or not answers:
-        missing = "answer" if text else "question"
-        raise InputError(f"{where} has no `{missing}`. Fill it in, or remove the line.")
-    if len(text) > MAX_CHARS:
-        raise InputError(f"{where}: the question is over {MAX_CHARS:,} characters. Shorten it.")
+    text, answers = _text(values.get("question")), tuple(filter(None, map(_text, given)))
+    if not text:
+        raise InputError(f"{where} has no `question`. Fill it in, or remove the row.")
+    if not answers:
+        hint = "A published test set has none: use its dev set." if scoring == "words" else ""
+        raise InputError(f"{where} has no `answer`. {hint or 'Fill it in, or remove the row.'}")
+    context, context_id = read_context(context_in(values))
+    for name, part, limit in (("question", text, MAX_CHARS), ("context", context, MAX_CONTEXT)):
+        if len(part) > limit:
+            raise InputError(f"{where}: the {name} is over {limit:,} characters. Shorten it.")
     # An id made from the question stays the same when rows are added or sorted.
-    id_ = _text(values.get("id")) or f"q-{digest(text)[:12]}"
+    id_ = _text(values.get("id")) or f"q-{digest(text + context_id)[:12]}"
     group, split = (_keyword(_text(values.get(name))) for name in ("group", "split"))
-    return Question(id_, text, answers, group, split)
+    return Question(id_, text, answers, group, split, context, scoring)
+
+
+def _context(given: str) -> tuple[str, str]:
+    text = _text(given)
+    return text, text and digest(text)
 
 
 def _text(value: Any) -> str:
@@ -95,22 +119,43 @@ def _columns(names: Iterable[str], where: str) -> list[str]:
 
 
 def _json_rows(text: str, path: Path) -> Iterator[Row]:
+    for place, value in _json_values(text, path):
+        if not isinstance(value, dict):
+            raise InputError(f'{path}, {place} is not {{"question": "...", "answer": "..."}}.')
+        yield place, dict(zip(_columns(value, f"{path}, {place}"), value.values(), strict=True))
+
+
+def _json_values(text: str, path: Path) -> Iterator[tuple[str, Any]]:
+    """The entries of one JSON document, or else each line."""
+    whole = _parsed(text)
+    match whole:
+        case {"data": list(rows)} if "question" not in whole:
+            nested = any(isinstance(row, dict) and "paragraphs" in row for row in rows)
+            whole = list(squad_rows(rows, str(path))) if nested else rows
+        case json.JSONDecodeError() if re.match(r'\s*(\[|{\s*"(data|version)")', text):
+            if whole.msg != "Extra data":
+                raise InputError(f"{path} is not valid JSON, or is cut short: {whole}. Mend it.")
+    if isinstance(whole, list):
+        yield from ((f"entry {number}", value) for number, value in enumerate(whole, 1))
+        return
     for number, line in enumerate(text.split("\n"), 1):
         if not line.strip():
             continue
-        where = f"{path}, line {number}"
-        try:
-            # Numbers stay as they were written: 2.50 is not 2.5 to an exact match.
-            value = json.loads(line.strip(), parse_float=str, parse_int=str)
-        except (ValueError, RecursionError):
-            value = None
-        if not isinstance(value, dict):
+        if not isinstance(value := _parsed(line), dict):
             raise InputError(
-                f"{where} is not one JSON object: {one_line(line, 40)} Write each question on "
-                'a line of its own, as {"question": "...", "answer": "..."}.'
+                f"{path}, line {number} is not one JSON object: {one_line(line[:200], 40)} Write "
+                'each question on a line of its own, as {"question": "...", "answer": "..."}.'
             )
-        pairs = zip(_columns(value, where), value.values(), strict=True)
-        yield number, {name: each for name, each in pairs if name in COLUMNS}
+        yield f"line {number}", value
+
+
+def _parsed(text: str) -> Any:
+    """The value, or the error."""
+    try:
+        # Numbers stay as they were written: 2.50 is not 2.5 to an exact match.
+        return json.loads(text.strip(), parse_float=str, parse_int=str)
+    except (ValueError, RecursionError) as error:
+        return error
 
 
 def _csv_rows(text: str, path: Path) -> Iterator[Row]:
@@ -118,6 +163,8 @@ def _csv_rows(text: str, path: Path) -> Iterator[Row]:
     skipped, delimiter, header = _find_header(lines, path)
     reader = csv.reader(lines[skipped:], delimiter=delimiter, skipinitialspace=True, strict=True)
     line = skipped + 1
+    # The limit is the whole process's, so it is only ever raised.
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     try:
         for cells in reader:
             if any(cell.strip() for cell in cells[len(header) :]):
@@ -128,7 +175,7 @@ def _csv_rows(text: str, path: Path) -> Iterator[Row]:
             values = dict(zip(header, cells, strict=False))
             repeats_header = all(values.get(n, "").strip().lower() == n for n in COLUMNS[:2])
             if any(cell.strip() for cell in cells) and not repeats_header:
-                yield line, values
+                yield f"line {line}", values
             line = skipped + reader.line_num + 1
     except csv.Error as error:
         raise InputError(
