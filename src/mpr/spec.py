@@ -5,17 +5,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import get_args
 
-from langchain_core.language_models import BaseChatModel
-
 from mpr.config import Config, ModelConfig
 from mpr.environment import Environment
 from mpr.environments.loading import EnvironmentSpec
 from mpr.memory.recall.embedding import open_embeddings
 from mpr.memory.store.memory import RuleMemory
+from mpr.models.lexical import CHOOSERS
+from mpr.models.recorded import reply_settings
+from mpr.models.wrapped import Model as Model
 from mpr.records import Json, Role
 from mpr.settings import Settings
 
-Model = str | ModelConfig | BaseChatModel
 ROLES: tuple[Role, ...] = get_args(Role)
 
 
@@ -49,6 +49,11 @@ class AgentSpec:
         return {
             "environment": spec and spec.model_dump(mode="json"),
             "models": {role: _public(model) for role, model in self.models.items() if model},
+            "replies": {
+                role: reply_settings(model)
+                for role, model in self.models.items()
+                if model and name_of(model) not in CHOOSERS
+            },
         }
 
 
@@ -70,7 +75,7 @@ def name_of(model: Model | None) -> str:
 
 def _public(model: Model) -> Json | None:
     """A model's settings without its address or extra fields, which may hold a secret."""
-    if isinstance(model, BaseChatModel):
+    if not isinstance(model, str | ModelConfig):
         return None
     config = ModelConfig(model=model) if isinstance(model, str) else model
     return config.model_dump(mode="json", exclude={"base_url", "extra_body"}, exclude_unset=True)

@@ -75,7 +75,7 @@ def test_a_named_model_retries_and_streams_sync_and_async():
 
     with ScriptedServer(in_turn(Fault(429, retry_after="0"), CALL)) as server:
         config = ModelConfig(model="m", base_url=server.url, extra_body={"top_k": 3})
-        model = bind_model(config, [refund])
+        model = bind_model(config, [refund], tool_choice="any")
         replies = [next(model.stream(HELLO)), model.invoke(HELLO)]
         replies += asyncio.run(both(model)) + asyncio.run(both(model))
     assert [reply.tool_calls[0]["args"] for reply in replies] == [{"order": 7}] * 6
@@ -84,6 +84,7 @@ def test_a_named_model_retries_and_streams_sync_and_async():
         *[True, False],
         *[False, True] * 2,
     ]
+    assert {body["tool_choice"] for body in server.requests} == {"required"}
     assert all(body["top_k"] == 3 and body["tools"] == TOOLS for body in server.requests)
 
 

@@ -21,7 +21,7 @@ Status = Literal["ok", "note", "problem"]
 WAIT_SECONDS = 5
 EXTRAS = {
     "alfworld": ("alfworld", "textworld"),
-    "local": ("xllamacpp", "gguf", "safetensors"),
+    "local": ("xllamacpp", "gguf"),
     "studio": ("langgraph_api", "langgraph_cli"),
     "debug": ("textual",),
     "experiments": ("matplotlib", "scipy"),

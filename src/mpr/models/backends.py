@@ -11,9 +11,10 @@ from langchain_core.runnables.retry import RunnableRetry
 from pydantic import SecretStr, ValidationError
 
 from mpr.errors import InputError, ModelError
-from mpr.models import clients, faults, local, wrapped
+from mpr.models import clients, faults, local, providers, wrapped
 from mpr.models.grammar import choice_grammar
 from mpr.models.spec import ModelConfig, provider_of, public_url
+from mpr.models.tagged_calls import TaggedChat
 from mpr.models.wrapped import ChatModel, Model
 from mpr.records import Json, Message, NativeCall
 
@@ -21,6 +22,8 @@ T = TypeVar("T")
 
 LOCAL_TIMEOUT = 1800.0
 LOCAL_REPLY_TOKENS = 512
+# Leaves room for thinking, which counts against the limit.
+REMOTE_REPLY_TOKENS = 16_384
 
 # Servers differ on these, and a reply is still of use without them.
 _OPTIONAL = ("temperature", "seed", "grammar", "structured_outputs")
@@ -67,12 +70,14 @@ class Backend:
 
     def options(self, request: Request) -> Json:
         limits = dict.fromkeys(_LIMITS, request.max_tokens)
-        return self._accepted({"temperature": request.temperature, "seed": request.seed, **limits})
+        wanted = {"temperature": request.temperature, "seed": request.seed, **limits}
+        return self._accepted(wanted)
 
     def prepare(self, client: BaseChatModel, options: Json) -> tuple[BaseChatModel, Json]:
         """The client to call, and the keywords to call it with."""
         fields = {k: v for k, v in options.items() if k in type(client).model_fields}
-        return client.model_copy(update=fields) if fields else client, {}
+        client = client.model_copy(update=fields) if fields else client
+        return client, providers.call_options(self.config)
 
     def ask(self, messages: list[Message], request: Request) -> AIMessage:
         def invoke(client: BaseChatModel, options: Json) -> AIMessage:
@@ -84,12 +89,21 @@ class Backend:
 
     def send(self, request: Request, call: Callable[[BaseChatModel, Json], T]) -> T:
         """One attempt, repeated at once without any optional parameter that is refused."""
+        by_default = not (request.max_tokens or self.local)
+        request = request._replace(
+            max_tokens=REMOTE_REPLY_TOKENS if by_default else request.max_tokens,
+            # Servers read a seed as 32 bits, signed or with all ones for "random".
+            seed=request.seed and request.seed % 2**31,
+        )
         while True:
             client, options = self.client(), self.options(request)
             try:
                 result = call(client, options)
             except Exception as error:
                 if self._drop_refused(error, options):
+                    continue
+                if by_default and request.max_tokens and faults.refuses_limit(error):
+                    request = request._replace(max_tokens=None)  # The server's own is lower.
                     continue
                 fault = self.explain(error)
                 if request.tools and faults.refuses_tools(error):
@@ -109,7 +123,9 @@ class Backend:
 
     def _drop_refused(self, error: Exception, options: Json) -> bool:
         """Stop sending the optional parameters that an error names. True if there were any."""
-        if self.local or faults.status_of(error) not in (400, 422):
+        # Some packages refuse a parameter themselves, before anything is sent.
+        unsent = type(error) is ValueError and faults.status_of(error) is None
+        if self.local or not (unsent or faults.status_of(error) in (400, 422)):
             return False
         sent = {*options, *options.get("extra_body", ())} - self.config.extra_body.keys()
         named = {name for name in _OPTIONAL if name in sent and name in str(error)}
@@ -164,7 +180,7 @@ class ObjectBackend(Backend):
             def tuned(client: BaseChatModel) -> BaseChatModel:
                 own_limit = any(getattr(client, name, None) for name in _LIMITS)
                 wanted = {k: v for k, v in options.items() if not (own_limit and k in _LIMITS)}
-                return self.prepare(client, wanted)[0]
+                return self.prepare(clients.keeping_reasoning(client), wanted)[0]
 
             model = wrapped.rebuilt(self._model, tuned, options.keys() - _LIMITS)
             turns = [self._turn(each) for each in messages]
@@ -177,9 +193,7 @@ class OpenAIBackend(Backend):
     """OpenAI itself, or a server that speaks its protocol."""
 
     def options(self, request: Request) -> Json:
-        # llama.cpp and vLLM read a seed as 32 bits, in which all ones means "random".
-        seed = None if request.seed is None else request.seed % 2**31
-        options: Json = {"temperature": request.temperature, "seed": seed}
+        options: Json = {"temperature": request.temperature, "seed": request.seed}
         body = self._constraints(request)
         # The client renames its own max_tokens to max_completion_tokens, which Ollama ignores.
         (options if provider_of(self.config.model) == "openai" else body).update(
@@ -221,14 +235,18 @@ class LocalBackend(OpenAIBackend):
         server = local.server_for(self._source)
         if server is not self._server:
             timeout = self.config.timeout or LOCAL_TIMEOUT
+            kind = TaggedChat if server.leaves_calls_as_text else clients.CompatibleChat
             self._client = clients.openai_client(
-                "local", server.url, server.key, timeout, proxies=False
+                "local", server.url, server.key, timeout, proxies=False, kind=kind
             )
             self._server = server
         return super().client()
 
     def calls_tools(self) -> bool:
-        return False
+        # Known without starting it, so that `local` with tools is refused before any download.
+        if self._source == local.DEFAULT_MODEL:
+            return False
+        return local.server_for(self._source).takes_tools and super().calls_tools()
 
     def identity(self) -> Any:
         return [local.fingerprint(self._source), self.config.extra_body]
@@ -237,7 +255,11 @@ class LocalBackend(OpenAIBackend):
         # A token is at least a byte, so a choice is never cut short.
         longest = max((len(choice.encode()) + 1 for choice in request.choices), default=0)
         limit = longest or request.max_tokens or LOCAL_REPLY_TOKENS
-        return super().options(request._replace(max_tokens=limit))
+        options = super().options(request._replace(max_tokens=limit))
+        if self._server and self._server.thinks:
+            switches = options["extra_body"].get("chat_template_kwargs", {})
+            options["extra_body"]["chat_template_kwargs"] = {"enable_thinking": False, **switches}
+        return options
 
     def _constraints(self, request: Request) -> Json:
         if request.choices:
@@ -254,8 +276,11 @@ def open_backend(model: Model) -> Backend:
         raise InputError("Name a model, such as local, or pass a LangChain chat model.") from None
     if provider_of(config.model) == "local":
         return LocalBackend(config)
-    kind = OpenAIBackend if clients.speaks_openai(config) else Backend
-    return kind(config, clients.remote_client(config))
+    if not clients.speaks_openai(config):
+        return Backend(config, providers.provider_client(config))
+    name, timeout = config.model.removeprefix("openai:"), config.timeout or clients.TIMEOUT
+    client = clients.openai_client(name, config.base_url, clients.read_key(config), timeout)
+    return OpenAIBackend(config, client)
 
 
 def _secrets_in(client: BaseChatModel) -> list[str]:

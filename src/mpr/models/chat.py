@@ -114,7 +114,10 @@ class Chat:
             for call in answer.tool_calls
         ]
         broken = [f"\n{call['name']} {call['args']}" for call in answer.invalid_tool_calls]
-        text, cut_off = str(answer.text) + "".join(broken), _is_cut_off(answer)
+        text = str(answer.text) + "".join(broken)
+        cut_off = faults.is_cut_off(answer.response_metadata)
+        if cut_off:
+            calls = calls[:-1]  # Some packages complete the half-written arguments of the last.
         if not (text.strip() or calls or cut_off):
             text = str(answer.additional_kwargs.get("reasoning_content") or "")
         called = json.dumps(calls) if calls else ""
@@ -131,7 +134,10 @@ class Chat:
                 f"{self._backend.where} used up its reply limit before answering. Raise "
                 "max_reply_tokens in mpr.toml, or switch its thinking off with extra_body."
             )
-        raise faults.Passing(f"{self._backend.where} sent an empty reply. Check the server's log.")
+        raise faults.Passing(
+            f"{self._backend.where} sent an empty reply, or put it in a reasoning field that its "
+            "package drops. Check the server's log."
+        )
 
     def _charge(self, messages: list[Message], answer: AIMessage, text: str) -> Usage:
         counts = answer.usage_metadata
@@ -177,9 +183,3 @@ def _wait(state: RetryCallState) -> float:
     fault: Any = state.outcome and state.outcome.exception()
     backoff = min(FIRST_WAIT * 2.0 ** (state.attempt_number - 1), 30)
     return float(backoff if fault.wait is None else fault.wait) * random.uniform(1, 1.25)
-
-
-def _is_cut_off(answer: AIMessage) -> bool:
-    names = ("finish_reason", "stop_reason", "done_reason", "status")
-    reasons = {str(answer.response_metadata.get(name)).lower() for name in names}
-    return bool(reasons & {"length", "max_tokens", "incomplete"})

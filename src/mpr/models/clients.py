@@ -3,19 +3,19 @@
 import base64
 import os
 import time
+from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
 import openai
 from langchain_core.language_models import BaseChatModel
-from langchain_core.outputs import ChatResult
+from langchain_core.outputs import ChatGenerationChunk, ChatResult
 from langchain_openai import ChatOpenAI
 from pydantic import SecretStr
 
 from mpr.errors import InputError
-from mpr.models.faults import MAX_RESPONSE_BYTES, redact, too_large
+from mpr.models.faults import MAX_RESPONSE_BYTES, too_large
 from mpr.models.spec import ModelConfig, key_variable, provider_of, public_url
-from mpr.text import one_line
 
 TIMEOUT = 120.0
 
@@ -24,18 +24,19 @@ class BoundedClient(openai.DefaultHttpxClient):
     """Stops reading a response that is too large, or that trickles in for too long."""
 
     def send(self, request: Any, **options: Any) -> Any:
-        if options.get("stream"):
-            return super().send(request, **options)  # Its reader counts what arrives.
         deadline = time.monotonic() + (self.timeout.read or TIMEOUT)
         response = super().send(request, **{**options, "stream": True})
+        arriving = _until(deadline, response.iter_bytes())
+        if options.get("stream") and response.is_success:
+            # Events are mostly framing, so their reader counts the text instead.
+            response.iter_bytes = lambda *_: arriving  # type: ignore[method-assign]
+            return response
         body = bytearray()
         try:
-            for chunk in response.iter_bytes():
+            for chunk in arriving:
                 body += chunk
                 if len(body) > MAX_RESPONSE_BYTES:
                     raise too_large()
-                if time.monotonic() > deadline:
-                    raise TimeoutError
         finally:
             response.close()
         response.headers.pop("content-encoding", None)
@@ -46,8 +47,32 @@ class BoundedClient(openai.DefaultHttpxClient):
         return whole
 
 
-class CompatibleChat(ChatOpenAI):
-    """Sends a request with less work, and keeps the reasoning field, which may hold the answer."""
+class ReasoningChat(ChatOpenAI):
+    """Keeps the reasoning field, which may hold the answer."""
+
+    def _create_chat_result(
+        self, response: Any, generation_info: dict[str, Any] | None = None
+    ) -> ChatResult:
+        result = super()._create_chat_result(response, generation_info)
+        choices = getattr(response, "choices", [])
+        for generation, choice in zip(result.generations, choices, strict=False):
+            extra = choice.message.model_extra or {}
+            if reasoning := extra.get("reasoning_content") or extra.get("reasoning"):
+                generation.message.additional_kwargs["reasoning_content"] = reasoning
+        return result
+
+    def _convert_chunk_to_generation_chunk(
+        self, chunk: dict[str, Any], *others: Any, **options: Any
+    ) -> ChatGenerationChunk | None:
+        converted = super()._convert_chunk_to_generation_chunk(chunk, *others, **options)
+        delta = (chunk.get("choices") or [{}])[0].get("delta") or {}
+        if converted and (reasoning := delta.get("reasoning_content") or delta.get("reasoning")):
+            converted.message.additional_kwargs["reasoning_content"] = reasoning
+        return converted
+
+
+class CompatibleChat(ReasoningChat):
+    """Sends a request with less work."""
 
     def _get_request_payload(self, input_: Any, **options: Any) -> dict[str, Any]:
         payload = super()._get_request_payload(input_, **options)
@@ -60,16 +85,14 @@ class CompatibleChat(ChatOpenAI):
             payload.pop("seed", None)  # The Responses API, which some models need, has none.
         return payload
 
-    def _create_chat_result(
-        self, response: Any, generation_info: dict[str, Any] | None = None
-    ) -> ChatResult:
-        result = super()._create_chat_result(response, generation_info)
-        choices = getattr(response, "choices", [])
-        for generation, choice in zip(result.generations, choices, strict=False):
-            extra = choice.message.model_extra or {}
-            if reasoning := extra.get("reasoning_content") or extra.get("reasoning"):
-                generation.message.additional_kwargs["reasoning_content"] = reasoning
-        return result
+
+def keeping_reasoning(client: BaseChatModel) -> BaseChatModel:
+    """A copy of a user's plain ChatOpenAI that keeps the reasoning field. Others are as given."""
+    if type(client) is not ChatOpenAI:
+        return client
+    copy = client.model_copy()
+    object.__setattr__(copy, "__class__", ReasoningChat)
+    return copy
 
 
 def speaks_openai(config: ModelConfig) -> bool:
@@ -98,10 +121,16 @@ def secrets_of(config: ModelConfig) -> list[str]:
 
 
 def openai_client(
-    name: str, base_url: str | None, key: str | None, timeout: float, *, proxies: bool = True
+    name: str,
+    base_url: str | None,
+    key: str | None,
+    timeout: float,
+    *,
+    proxies: bool = True,
+    kind: type[CompatibleChat] = CompatibleChat,
 ) -> BaseChatModel:
     basic = _basic_auth(base_url)
-    return CompatibleChat(
+    return kind(
         model=name,
         base_url=base_url and public_url(base_url),
         # Without a stand-in the client would send OPENAI_API_KEY to someone else's server.
@@ -118,31 +147,15 @@ def openai_client(
     )
 
 
-def remote_client(config: ModelConfig) -> BaseChatModel:
-    key, timeout = read_key(config), config.timeout or TIMEOUT
-    if speaks_openai(config):
-        return openai_client(config.model.removeprefix("openai:"), config.base_url, key, timeout)
-    if not provider_of(config.model):
-        raise InputError(
-            f"Which server has the model {one_line(config.model, 80)!r}? Add --base-url for an "
-            "OpenAI-compatible one, write provider:name (openai:gpt-4.1), or use local or lexical."
-        )
-    from langchain.chat_models import init_chat_model
-
-    given = {"base_url": config.base_url, "api_key": key, "extra_body": config.extra_body}
-    options: dict[str, Any] = {name: value for name, value in given.items() if value}
-    try:
-        client: BaseChatModel = init_chat_model(
-            config.model, timeout=timeout, max_retries=0, **options
-        )
-    except Exception as error:
-        said = one_line(redact(str(error), secrets_of(config)), 300)
-        raise InputError(f"Cannot set up {config.model}: {said}") from None
-    return client
-
-
 def _basic_auth(url: str | None) -> str:
     parts = urlsplit(url or "")
     if parts.username is None:
         return ""
     return base64.b64encode(unquote(f"{parts.username}:{parts.password or ''}").encode()).decode()
+
+
+def _until(deadline: float, chunks: Iterator[bytes]) -> Iterator[bytes]:
+    for chunk in chunks:
+        if time.monotonic() > deadline:
+            raise TimeoutError
+        yield chunk

@@ -16,9 +16,22 @@ MAX_WAIT = 120.0
 
 _OVERFLOW = re.compile(
     r"context[ _](length|size|window)|prompt is too long|input is too long|maximum model length"
-    r"|input token count.{0,40}exceeds",
+    r"|input token count.{0,40}exceeds|exceeds? context limit",
     re.IGNORECASE,
 )
+_NO_CREDIT = re.compile(
+    r"insufficient[_ ](quota|credits|balance)|credit balance is too low|credits are depleted",
+    re.IGNORECASE,
+)
+_BAD_KEY = re.compile(r"API_KEY_INVALID|API key not valid|Could not resolve authentication")
+_LIMIT = re.compile(
+    r"max_?(completion|output|new)?_?tokens|in the (completion|output)|output tokens", re.IGNORECASE
+)
+_INNER_STATUS = re.compile(r"""\bcode['"]?: ?([45]\d\d)\b""")
+_FAILED = {"error", "failed", "abort", "content_filter", "safety", "recitation", "other"} | {
+    "insufficient_system_resource",
+    "malformed_function_call",
+}
 _NO_TOOLS = re.compile(
     r"enable-auto-tool-choice|tools param requires|support (tool|function)"
     r"|(tools?|tool[ _](use|calling|choice)|function calling)\W+(is |are )?(not |un)supported"
@@ -50,8 +63,17 @@ class NoToolCalling(ModelError):
 
 def check_finished(metadata: Json) -> None:
     """Some servers report a failed generation inside a 200, beside the text written so far."""
-    if metadata.get("finish_reason") == "error":
-        raise Passing("The server reported that the generation failed. Check its log.")
+    if failed := _endings(metadata) & _FAILED:
+        raise Passing(f"The server gave up on its reply ({min(failed)}). Check its log.")
+
+
+def is_cut_off(metadata: Json) -> bool:
+    return bool(_endings(metadata) & {"length", "max_tokens", "incomplete"})
+
+
+def _endings(metadata: Json) -> set[str]:
+    names = ("finish_reason", "stop_reason", "done_reason", "status")
+    return {str(metadata.get(name)).lower() for name in names}
 
 
 def too_large() -> ModelError:
@@ -74,15 +96,20 @@ def redact(text: str, secrets: list[str]) -> str:
 
 
 def quote(error: BaseException, secrets: list[str]) -> str:
-    return one_line(redact(str(error), secrets), 300) or type(error).__name__
+    body = getattr(error, "body", None)
+    said = body if isinstance(body, str) and "validation" in str(error) else str(error)
+    return one_line(redact(said, secrets), 300) or type(error).__name__
 
 
 def status_of(error: BaseException) -> int | None:
-    for holder in (error, getattr(error, "response", None)):
-        status = getattr(holder, "status_code", None)
-        if isinstance(status, int):
-            return status
-    return None
+    """The failure's HTTP status, which may be on its cause, or in the body of a 200."""
+    for holder in (error, getattr(error, "response", None), error.__cause__):
+        for name in ("status_code", "code"):
+            status = getattr(holder, name, None)
+            if isinstance(status, int) and 400 <= status < 600:
+                return status
+    inner = _INNER_STATUS.search(_text_of(error))
+    return int(inner[1]) if inner else None
 
 
 def classify(error: Exception, who: str, secrets: list[str], answered: bool) -> ModelError:
@@ -92,21 +119,23 @@ def classify(error: Exception, who: str, secrets: list[str], answered: bool) -> 
         return ours
     kinds = " ".join(type(cause).__name__ for cause in causes)
     said = quote(error, secrets)
-    status = status_of(error)
-    if status == 402 or "insufficient_quota" in str(error):
+    status, text = status_of(error), _text_of(error)
+    if status == 402 or _NO_CREDIT.search(text):
         return ModelError(f"The account for {who} is out of credit. Add some. ({said})", True)
-    if status != 429 and ("ContextOverflow" in kinds or status == 413 or _OVERFLOW.search(said)):
+    if status != 429 and ("ContextOverflow" in kinds or status == 413 or _OVERFLOW.search(text)):
         return ContextOverflow(f"The prompt is longer than the context of {who}. ({said})")
-    if status in (401, 403):
+    if status in (401, 403) or _BAD_KEY.search(text):
         fix = "Check the key: api_key_env in mpr.toml names the variable that holds it."
-        return ModelError(f"{who} refused the key ({status}). {fix} ({said})", True)
+        return ModelError(
+            f"{who} refused the key ({status or 'none is set'}). {fix} ({said})", True
+        )
     if status in (404, 405):
         fix = "Check the model's name, and the base URL, which usually ends in /v1."
         return ModelError(f"{who} was not found ({status}). {fix} ({said})", True)
     if status is not None and (status in (408, 409, 429) or status >= 500):
         fix = "Use fewer --workers." if status == 429 else "Check the server's log."
         return Passing(f"{who} answered {status}. {fix} ({said})", wait=_retry_after(error))
-    if status is not None and status >= 400:
+    if status is not None or "unexpected keyword argument" in said:
         fix = "Check its settings in mpr.toml."
         return ModelError(f"{who} refused the request. {fix} ({said})", not answered)
     if re.search("ConnectError|ConnectTimeout|ConnectionRefused", kinds):
@@ -118,10 +147,21 @@ def classify(error: Exception, who: str, secrets: list[str], answered: bool) -> 
     return Passing(f"The answer of {who} was broken or cut off. Check the server. ({said})")
 
 
+def refuses_limit(error: Exception) -> bool:
+    """The reply limit is more than the model writes, or than its context has left."""
+    text = _text_of(error)
+    return status_of(error) in (400, 422) and bool(_LIMIT.search(text))
+
+
 def refuses_tools(error: Exception) -> bool:
     if isinstance(error, NotImplementedError):
         return True
-    return status_of(error) in (400, 404, 422, 500) and bool(_NO_TOOLS.search(str(error)))
+    return status_of(error) in (400, 404, 422, 500) and bool(_NO_TOOLS.search(_text_of(error)))
+
+
+def _text_of(error: BaseException) -> str:
+    """Some SDKs leave part of what the server said in `body`."""
+    return f"{error} {getattr(error, 'body', None) or ''}"
 
 
 def _causes(error: BaseException) -> Iterator[BaseException]:
@@ -134,8 +174,11 @@ def _causes(error: BaseException) -> Iterator[BaseException]:
 
 
 def _retry_after(error: Exception) -> float | None:
-    """The header holds seconds or a date."""
-    value = getattr(getattr(error, "response", None), "headers", {}).get("retry-after", "")
+    """The header holds seconds or a date. Gemini names the time in the body."""
+    holders = (getattr(cause, "response", cause) for cause in _causes(error))
+    values = [(getattr(each, "headers", None) or {}).get("retry-after") for each in holders]
+    values += re.findall(r"retryDelay\W+([\d.]+)s", str(error))
+    value = next(filter(None, values), "")
     try:
         is_number = re.fullmatch(r"[\d.]+", value)
         wait = float(value) if is_number else parsedate_to_datetime(value).timestamp() - time.time()

@@ -3,6 +3,7 @@
 import atexit
 import json
 import os
+import re
 import secrets
 import subprocess
 import sys
@@ -10,6 +11,8 @@ import tempfile
 import threading
 from importlib.util import find_spec
 from pathlib import Path
+
+import httpx
 
 from mpr.errors import InputError, ModelError
 from mpr.records import Json
@@ -25,6 +28,9 @@ class Server:
     """A child process, so that a crash or a long prompt inside llama.cpp cannot hold ours."""
 
     def __init__(self, weights: Path) -> None:
+        for name in ("LLAMA_ARG_THREADS", "LLAMA_ARG_N_PARALLEL"):
+            if not re.fullmatch("[1-9][0-9]?[0-9]?|", os.environ.get(name, "")):
+                raise InputError(f"Set {name} to a whole number from 1 to 999, or unset it.")
         # Any web page can reach loopback, so the server demands a key.
         self.key = secrets.token_hex(16)
         with tempfile.TemporaryFile() as log:
@@ -47,6 +53,13 @@ class Server:
                 fix = "Check that it is a whole GGUF chat model that fits in memory."
                 raise ModelError(f"llama.cpp could not load {weights}. {fix} ({said})", True)
         self.url = f"{address}/v1"
+        headers = {"Authorization": f"Bearer {self.key}"}
+        described = httpx.get(f"{address}/props", headers=headers, timeout=60, trust_env=False)
+        template = described.json().get("chat_template", "")
+        self.takes_tools = "tools" in template
+        self.leaves_calls_as_text = "<tool_call>" in template and "tool_calls" not in template
+        # SmolLM3, whose thinking would use up the reply limit.
+        self.thinks = "/no_think" in template
 
     def stop(self) -> None:
         with self.process:
@@ -56,7 +69,7 @@ class Server:
 
 def source_of(model: str) -> str:
     """The hub repository, or the absolute path, that `local` or `local:...` names."""
-    if not all(find_spec(name) for name in ("xllamacpp", "gguf", "safetensors")):
+    if not all(find_spec(name) for name in ("xllamacpp", "gguf")):
         raise InputError("The local model needs: pip install 'meta-policy-reflexion[local]'")
     source = model.partition(":")[2] or DEFAULT_MODEL
     path = Path(source).expanduser()

@@ -8,11 +8,12 @@ from typing import Any, TypeVar
 
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import BaseMessage
-from langchain_core.outputs import ChatGenerationChunk, ChatResult
+from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult
 from langchain_core.runnables.config import run_in_executor
 from langchain_core.utils.function_calling import convert_to_openai_tool
 from pydantic import Field
 
+from mpr.errors import ModelError
 from mpr.models import faults
 from mpr.models.backends import Backend, Request, open_backend
 from mpr.models.chat import retried
@@ -24,7 +25,10 @@ T = TypeVar("T")
 
 
 def bind_model(model: Model, tools: Sequence[Any] = (), **options: Any) -> ChatModel:
-    """The model with these tools bound and its wrappers kept. Nothing is sent or started yet."""
+    """The model with these tools bound and its wrappers kept. Nothing is sent or started yet.
+
+    `options`, such as `tool_choice`, go to `bind_tools`.
+    """
     if isinstance(model, str | ModelConfig):
         model = NamedModel(backend=open_backend(model), model_name=model_name(model))
     if not has_tool_calling(model) and tools:
@@ -51,9 +55,7 @@ class NamedModel(BaseChatModel):
         def generate(client: BaseChatModel, options: Json) -> ChatResult:
             result = client._generate(messages, stop, **options)
             first = result.generations[0]
-            faults.check_finished(
-                {**first.message.response_metadata, **(first.generation_info or {})}
-            )
+            _check(first, bool(getattr(first.message, "tool_calls", ())))
             return result
 
         return self._send(generate, given)
@@ -66,12 +68,11 @@ class NamedModel(BaseChatModel):
             chunks = client._stream(messages, stop, **options)
             return chain([next(chunks)], chunks)
 
-        chunks, size = self._send(start, given), 0
+        chunks, size, calling = self._send(start, given), 0, False
         try:
             for chunk in chunks:
-                faults.check_finished(
-                    {**chunk.message.response_metadata, **(chunk.generation_info or {})}
-                )
+                calling = calling or bool(getattr(chunk.message, "tool_call_chunks", ()))
+                _check(chunk, calling)
                 size += max(len(chunk.text), 1)
                 if size > faults.MAX_REPLY_CHARS:
                     raise faults.too_large()
@@ -109,6 +110,14 @@ class NamedModel(BaseChatModel):
             return send(client, options | getattr(bound, "kwargs", {}))
 
         return retried(lambda: backend.send(request, attempt), config.retries)
+
+
+def _check(generation: ChatGeneration, calling: bool) -> None:
+    metadata = {**generation.message.response_metadata, **(generation.generation_info or {})}
+    faults.check_finished(metadata)
+    # LangChain would complete the half-written arguments, and the call would run.
+    if calling and faults.is_cut_off(metadata):
+        raise ModelError("The reply limit cut a tool call short. Raise max_reply_tokens.")
 
 
 @contextmanager

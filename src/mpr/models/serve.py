@@ -14,9 +14,9 @@ def parameters(path: str) -> Any:
     params = xllamacpp.CommonParams()
     params.model.path = path
     params.api_keys = [os.environ["LLAMA_API_KEY"]]
-    params.n_ctx = MAX_CONTEXT
-    params.n_parallel = 1
-    # The prompts of other roles and episodes wait here while they are not in the one slot.
+    params.n_parallel = int(os.environ.get("LLAMA_ARG_N_PARALLEL") or 1)
+    params.n_ctx = MAX_CONTEXT * params.n_parallel
+    # The prompts of other roles and episodes wait here while they are not in a slot.
     params.cache_ram_mib = 1024
     params.cpuparams.n_threads = params.cpuparams_batch.n_threads = _threads()
     if all(device["name"] == "CPU" for device in xllamacpp.get_device_info()):

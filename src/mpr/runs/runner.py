@@ -130,6 +130,9 @@ def run_header(context: Context, tasks: Sequence[Task], schedule: Schedule) -> H
         # A frozen memory is its version. One that is being written to can only be its place.
         "memory": _place(context.memory) if learning and context.memory else version,
     }
+    # Left out where no model is called, so that those runs keep their ids.
+    if replies := {role: each for role, each in source["replies"].items() if roles[role]}:
+        identity["replies"] = replies
     return new_header("train" if learning else "eval", identity, tasks, source, version)
 
 
