@@ -1,6 +1,6 @@
 #!/bin/sh
 # Builds a wheel from the committed tree, installs it with no extras and no compiler, and runs the
-# middleware's snippet against it. Needs git and uv.
+# middleware's snippet and Studio's graphs against it. Needs git and uv.
 set -eu
 root=$(cd "$(dirname "$0")/.." && pwd)
 scratch=$(mktemp -d)
@@ -11,8 +11,24 @@ export ANONYMIZED_TELEMETRY=False HF_HUB_DISABLE_TELEMETRY=1 LANGSMITH_TRACING=f
 
 git clone --quiet "$root" source
 uv build --quiet --wheel --out-dir dist source
-uv venv --quiet --python '>=3.11' venv
+uv venv --quiet --python '>=3.11,<3.14' venv
 uv pip install --quiet --python venv/bin/python --only-binary :all: dist/*.whl
 mkdir project
 venv/bin/python source/tests/support/middleware_snippet.py project
 venv/bin/mpr rules list --memory project/rules
+
+# An image from `langgraph build` has no extras either.
+cd project
+../venv/bin/python - ../source/langgraph.json <<'PYTHON'
+import asyncio, json, pathlib, pkgutil, sys
+
+
+async def main():
+    named = json.loads(pathlib.Path(sys.argv[1]).read_text())["graphs"]
+    graphs = {name: await pkgutil.resolve_name(path)() for name, path in named.items()}
+    result = await graphs["agent"].ainvoke({})
+    assert result["outcome"] in ("won", "lost"), result
+
+
+asyncio.run(main())
+PYTHON
