@@ -83,8 +83,8 @@ def promote(
     """Enforce a rule that passed its trial, or in review mode, leave that to a person."""
     changes = {"episodes": tuple(episodes[:20]), "actor": actor}
     if review:
-        if not ledger.rules[rule.id].reason.endswith("It awaits approval."):
-            ledger.revise(rule, "revised", f"{reason} It awaits approval.", **changes)
+        if not ledger.rules[rule.id].earned:
+            ledger.revise(rule, "revised", f"{reason} It awaits approval.", earned=True, **changes)
         return
     ledger.revise(rule, "promoted", reason, status="enforced", **changes)
     old = ledger.rules.get(rule.replaces or "")

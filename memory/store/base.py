@@ -90,6 +90,11 @@ class Store:
             return self._held
         return self._replica.snapshot if self._replica.read_since(-math.inf) else None
 
+    @property
+    def reachable(self) -> bool:
+        """False while live reads fail or hang, when `write` would wait. It costs no I/O."""
+        return self._replica is None or self._follower.reachable
+
     def require(self) -> None:
         """Refuse a memory or namespace that nothing was ever written to."""
         self._read()

@@ -39,6 +39,10 @@ class Follower(Worker[Future[None]]):
         self._reading: tuple[int, float] | None = None
         self._fails_slowly = False
 
+    @property
+    def reachable(self) -> bool:
+        return self._fault is None and self._worth_waiting()
+
     def get(self, within: float) -> Snapshot:
         since = time.perf_counter() - within
         if not self._replica.read_since(since) and not self._replica.confirm():

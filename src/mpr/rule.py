@@ -17,7 +17,7 @@ Status = Literal["candidate", "advisory", "enforced", "retired"]
 MAX_TEXT = 600
 SIGNATURE = {"by", "at", "packs"}
 """Who made a revision, when and from what. They are no part of a memory's version."""
-ANNOTATIONS = SIGNATURE | {"record", "blocks", "allows", "resets"}
+ANNOTATIONS = SIGNATURE | {"record", "blocks", "allows", "resets", "earned"}
 """The fields that format 1 lacks. A dump leaves out the empty ones."""
 
 
@@ -147,6 +147,7 @@ class StoredRule(Rule):
     at: str = Field("", exclude_if=not_, description="When they did, in ISO 8601.")
     packs: tuple[str, ...] = Field((), exclude_if=not_, description="Set where they change.")
     resets: int = Field(0, exclude_if=not_, description="Approvals that rollbacks took back.")
+    earned: bool = Field(False, exclude_if=not_, description="It passed its trial, in review mode.")
     record: Record | None = Field(None, exclude_if=not_)
     blocks: tuple[Example, ...] = Field((), exclude_if=not_, description="Calls it must block.")
     allows: tuple[Example, ...] = Field((), exclude_if=not_, description="Calls it must allow.")
@@ -171,9 +172,11 @@ class StoredRule(Rule):
         return self.status in ("advisory", "enforced")
 
     def revised(self, reason: str, **changes: Any) -> "StoredRule":
-        """The next revision. A record is dropped with the condition that earned it."""
+        """The next revision. What a condition has earned is dropped when it changes."""
         same = all(changes.get(n, getattr(self, n)) == getattr(self, n) for n in ("action", "when"))
-        stale = SIGNATURE if same else SIGNATURE | {"record"}
+        stale = SIGNATURE if same else SIGNATURE | {"record", "earned"}
+        if changes.get("status", self.status) != self.status:
+            stale = stale | {"earned"}
         changes = {"episodes": (), **changes, "reason": reason, "revision": self.revision + 1}
         return StoredRule.model_validate(self.model_dump(exclude=stale) | changes)
 

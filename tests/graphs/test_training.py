@@ -88,7 +88,7 @@ def test_in_review_mode_nothing_is_enforced_until_it_is_approved(tmp_path):
     attempts = [episode for episode in Run(tmp_path).episodes() if episode["kind"] == "attempt"]
     assert not memory.rules("enforced")
     assert not any(step["fired"] for episode in attempts for step in episode["steps"])
-    assert any(rule.reason.endswith("It awaits approval.") for rule in memory.rules("advisory"))
+    assert any(rule.earned for rule in memory.rules("advisory"))
 
 
 @pytest.mark.parametrize("folder", ["graphs", "nodes", "memory"])

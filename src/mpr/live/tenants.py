@@ -1,19 +1,22 @@
 """Which namespace a request belongs to, and that namespace's memory."""
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from mpr.errors import InputError
+from mpr.errors import InputError, StorageError
 from mpr.live.options import Options
 from mpr.live.rulebook import Rulebook
+from mpr.memory.store.follower import MAX_STALE
 from mpr.memory.store.memory import RuleMemory
 from mpr.memory.store.snapshot import Snapshot
 from mpr.rule import Evidence
 
 MEMORIES_KEPT = 256
+PROMPT_SECONDS = 1.0
+"""A prompt may use a server's rules of this age, which saves a request at each model call."""
 
 
 class Tenants:
@@ -27,26 +30,39 @@ class Tenants:
                 "A RuleMemory has its own namespace and embeddings. Leave those out, or give the "
                 "memory as a folder or a URL."
             )
+        if self._given and options.max_stale is not None:
+            raise InputError("A RuleMemory has its own `max_stale`. Give it that, and not this.")
         usual = self._given.namespace if self._given else "default"
         self._namespace = usual if namespace is None else namespace
-        self._embeddings = embeddings
         self.location = memory.location if isinstance(memory, RuleMemory) else memory
+        self._remote = "://" in str(self.location)
+        self._new_memory = partial(
+            RuleMemory,
+            self.location,
+            embeddings=embeddings,
+            max_stale=MAX_STALE if options.max_stale is None else options.max_stale,
+            spool=options.conversations,
+        )
+        # An evicted memory ends its threads and closes its sockets when its last request does.
         self.memory = lru_cache(maxsize=MEMORIES_KEPT)(self._open)
         # Opening reads nothing yet, but it refuses a bad location now and not in a request.
         self.memory(usual if callable(self._namespace) else self.named(None))
 
     def rules(self, namespace: str, fresh: bool | None) -> tuple[Snapshot, Rulebook]:
+        """`fresh` is True before a tool call, False for a prompt, and None to read nothing."""
         memory = self.memory(namespace)
-        snapshot = memory.snapshot()
+        within = PROMPT_SECONDS if self._remote and not fresh else 0
+        snapshot = memory.last() if fresh is None else memory.current(within)
+        if snapshot is None:
+            raise StorageError(f"The memory {self.location} has not been read.")
         version, rulebook = self._books.get(memory, (None, None))
-        if rulebook is None or version != snapshot.version:
+        if rulebook is None or version != snapshot.rules_version:
             rulebook = Rulebook(snapshot, self._challenge)
-            self._books[memory] = snapshot.version, rulebook
+            self._books[memory] = snapshot.rules_version, rulebook
         return snapshot, rulebook
 
     def note(self, namespace: str, evidence: Sequence[tuple[str, Evidence]], spool: Path) -> None:
-        if evidence:
-            self.memory(namespace).write(evidence=evidence)
+        self.memory(namespace).note(evidence, spool)
 
     def of_request(self, context: Any) -> str:
         """A failure here does fail the run: any fallback would be another tenant's rules."""
@@ -71,7 +87,7 @@ class Tenants:
 
     def _open(self, namespace: str) -> RuleMemory:
         if self._given is None:
-            return RuleMemory(self.location, namespace=namespace, embeddings=self._embeddings)
+            return self._new_memory(namespace=namespace)
         if namespace != self._given.namespace:
             raise InputError(
                 f"This middleware's memory is the namespace {self._given.namespace!r}. To reach "

@@ -176,14 +176,14 @@ def test_a_hanging_server_is_waited_for_once_and_no_note_is_lost(remote, chroma,
     try:
         began = time.monotonic()
         assert all(memory.current() is before for _ in range(8))
-        assert asyncio.run(memory.acurrent()) is before
+        assert asyncio.run(memory.acurrent()) is before and not memory.reachable
         memory.note([("a", played("e1"))], tmp_path)
         assert time.monotonic() - began < 5 * follower.SILENCE_SECONDS
         with pytest.raises(StorageError, match="does not answer"):
             strict.current()
     finally:
         chroma.process.send_signal(signal.SIGCONT)
-    wait_for(lambda: strict.get("a").wins == 1, 30)
+    wait_for(lambda: strict.get("a").wins == 1 and memory.reachable, 30)
 
 
 def test_notes_left_by_another_process_are_folded(remote, tmp_path, monkeypatch):
