@@ -21,7 +21,7 @@ def main() -> None:
     shop = Shop(given.folder / "shop.db")
     model = ModelConfig(model=given.model, base_url=given.base_url, timeout=1800)
     agent = mpr.create_agent(
-        model, shop.tools, given.folder / "rules", system_prompt=PROMPT, evaluator=shop.audit
+        model, shop.tools, memory=given.folder / "rules", system_prompt=PROMPT, evaluator=shop.audit
     )
     for update in agent.stream({"messages": given.ticket}, stream_mode="updates"):
         for node, state in update.items():
