@@ -8,9 +8,10 @@ commit     -> review, if switched on | attempts left -> reset | otherwise END
 """
 
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from typing import Any, Self, get_type_hints
 
 from langchain_core.messages import AIMessage
+from langchain_core.tools import BaseTool
 from langgraph._internal._runnable import RunnableCallable
 from langgraph.graph import END, START, StateGraph
 from langgraph.types import Send
@@ -49,6 +50,7 @@ ContextFor = Callable[[str | None], ChatContext]
 
 class ChatGraph(Graph, Controls):
     example = '{"messages": "a request"}, or a list of messages there'
+    chat_context: ChatContext
 
     def check(self, given: Mapping[str, Any], unknown: list[str]) -> None:
         if "messages" not in given:
@@ -57,10 +59,17 @@ class ChatGraph(Graph, Controls):
     def limit(self, asked: int | None) -> int:
         return LIMIT if asked in (None, IMPOSED_LIMIT) else asked or 0
 
+    def as_tool(self, args_schema: Any = None, **options: Any) -> BaseTool:
+        """LangChain's message types make a schema of several pages, which fails on a plain dict."""
+        if args_schema is None and not options.get("arg_types"):
+            hints = get_type_hints(self.builder.input_schema)
+            options["arg_types"] = hints | {"messages": str | list[Any]}
+        return super().as_tool(args_schema, **options)
+
     def copy(self, update: dict[str, Any] | None = None) -> Self:
         twin = super().copy(update)
         if hasattr(self, "supervisor"):
-            twin.supervisor = self.supervisor
+            twin.chat_context, twin.supervisor = self.chat_context, self.supervisor
         return twin
 
 

@@ -50,8 +50,11 @@ class Graph(CompiledStateGraph[Any, Any, Any, Any]):
                 raise self.refusal(f"The input is {with_article(type(given).__name__)}")
             known = self.builder.schemas[self.builder.input_schema]
             unknown = [key for key in given if key not in known]
-            if unknown and not hosted:
-                raise self.refusal(f"Unknown input `{one_line(str(unknown[0]), 60)}`")
+            # A caller may hand the last result back as the next input.
+            if not hosted and (
+                wrong := [key for key in unknown if key not in self.output_channels]
+            ):
+                raise self.refusal(f"Unknown input `{one_line(str(wrong[0]), 60)}`")
             self.check(given, unknown)
         asked = None if hosted else {**(self.config or {}), **(config or {})}.get("recursion_limit")
         return {**(config or {}), "recursion_limit": self.limit(cast(int | None, asked))}

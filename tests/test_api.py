@@ -3,6 +3,7 @@
 import asyncio
 import json
 import operator
+import shutil
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -14,7 +15,9 @@ from langchain.agents import create_agent
 from langchain_core.messages import AIMessage
 from langchain_core.runnables import RunnableLambda
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.graph import START, StateGraph
+from places import ROOT
 from scripted import ScriptedModel, in_turn
 from typing_extensions import TypedDict
 from vault import Vault
@@ -179,6 +182,15 @@ def test_a_host_whose_state_names_no_task_is_refused(agent):
     host = StateGraph(Host).add_node("agent", agent).add_edge(START, "agent").compile()
     with pytest.raises(InputError, match="no `task`"):
         host.invoke({"job": "Where is order 99?"})
+
+
+@pytest.mark.parametrize("stop", ["guard", "step", "evaluator"])
+def test_a_thread_that_release_0_1_stopped_resumes(tmp_path, stop):
+    shutil.unpack_archive(ROOT / "tests/samples/agent-threads-v1.zip", tmp_path)
+    with SqliteSaver.from_conn_string(tmp_path / "threads.db") as saver:
+        agent = mpr.build_agent(Vault(), "lexical", checkpointer=saver, max_steps=4)
+        resumed = agent.invoke(None, {"configurable": {"thread_id": stop}})
+        assert resumed == agent.invoke({"task": "opal-0"}, {"configurable": {"thread_id": "new"}})
 
 
 def test_task_ids_are_offered_and_bookkeeping_is_not_shown(agent):

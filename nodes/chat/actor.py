@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import cast
+from uuid import uuid4
 
 from langchain_core.messages import AIMessage, AnyMessage, HumanMessage, ToolMessage
 from langgraph.errors import GraphBubbleUp
@@ -57,6 +58,11 @@ class _Step:
 
     def with_reply(self, reply: AIMessage) -> ChatState:
         reply.name = self.context.name or reply.name
+        ids: set[str | None] = {None, ""}
+        for made in reply.tool_calls:
+            # Some servers give no ids, or the same to all. A person's answer is for one call.
+            made["id"] = uuid4().hex[:9] if made["id"] in ids else made["id"]
+            ids.add(made["id"])
         broken = [
             ToolMessage(MALFORMED, tool_call_id=call["id"], name=call["name"], status="error")
             for call in reply.invalid_tool_calls
@@ -81,7 +87,7 @@ def _prepare(state: ChatState, context: ChatContext) -> _Step:
     turn, steps = guidance.update["mpr_turn"], state["mpr_steps"] + 1
     recalled = [rule["text"] for rule in turn["rules"].values()] if turn else []
     update = cast(ChatState, guidance.update) | ChatState(
-        mpr_recalled=recalled, mpr_steps=steps, mpr_clearances=[], mpr_fresh=[]
+        mpr_recalled=recalled, mpr_steps=steps, mpr_clearances={}, mpr_fresh=[]
     )
     if guidance.gives_up or steps > context.max_steps:
         last = AIMessage(GIVING_UP if guidance.gives_up else OUT_OF_STEPS, name=context.name)

@@ -29,7 +29,7 @@ def reset(
     fresh = ChatState(
         mpr_steps=0,
         mpr_recalled=[],
-        mpr_clearances=[],
+        mpr_clearances={},
         mpr_returned=False,
         mpr_verdict=None,
         mpr_reflection=None,

@@ -8,32 +8,32 @@ from langgraph.runtime import get_runtime
 from mpr.live.host_facts import Wait
 from mpr.live.messages import answer_to, pending
 from mpr.nodes.chat.context import ChatContext
-from mpr.nodes.chat.state import ChatState, Clearance
+from mpr.nodes.chat.state import ChatState, key_of
 
 
 def guard(state: ChatState, context: ChatContext, wait: Wait) -> ChatState:
     """A question to a person runs this node again. So it asks about its first call alone, and an
     answer can never reach another call, whatever has become of the rules in the meantime."""
     supervisor, calls = context.supervisor, pending(state["messages"])[1]
-    clearances = [each for each in state["mpr_clearances"] if each["sent"] in calls]
+    clearances = dict(state["mpr_clearances"])
     fresh = list(state.get("mpr_fresh") or ())
     for number, call in enumerate(unchecked(state)):
         if number and supervisor.may_ask(state["mpr_start"]["namespace"], call["name"]):
             return {"mpr_clearances": clearances, "mpr_fresh": fresh}
         runtime = _tool_runtime(state, call, context)
         checked = supervisor.check(state, runtime, call, context.tool(call["name"]), wait)
-        clearances.append(Clearance(sent=call, checked=checked))
-        fresh.append(call)
+        clearances[key_of(call)] = checked
+        fresh.append(key_of(call))
     update = ChatState(mpr_clearances=clearances, mpr_fresh=fresh)
-    fates = [each["checked"] for each in clearances]
+    fates = [clearances[key_of(call)] for call in calls]
     if any(each["call"]["status"] == "unanswered" for each in fates):
         return update  # `tools` answers the held calls too, so that results keep their order.
     return update | {"messages": [answer_to(each["call"]) for each in fates], "mpr_calls": fates}
 
 
 def unchecked(state: ChatState) -> list[ToolCall]:
-    known = [each["sent"] for each in state["mpr_clearances"]]
-    return [call for call in pending(state["messages"])[1] if call not in known]
+    known = state["mpr_clearances"]
+    return [call for call in pending(state["messages"])[1] if key_of(call) not in known]
 
 
 def _tool_runtime(state: ChatState, call: ToolCall, context: ChatContext) -> ToolRuntime:

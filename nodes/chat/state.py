@@ -1,5 +1,6 @@
 """The chat graph's state. Our keys begin with `mpr_`, since a user's own may stand beside them."""
 
+import json
 from typing import Annotated, Any, NamedTuple, cast, get_args, get_type_hints
 
 from langchain.agents.middleware.types import OmitFromInput, OmitFromSchema, PrivateStateAttr
@@ -14,13 +15,6 @@ from mpr.live.state import Checked, GuardState
 from mpr.records import Decision, Json, Lesson
 
 _MESSAGES = "The request, as text or as a list of messages."
-
-
-class Clearance(TypedDict):
-    """What the guard made of one call."""
-
-    sent: ToolCall
-    checked: Checked
 
 
 class Errand(TypedDict):
@@ -79,8 +73,9 @@ class ChatState(GuardState, total=False):
 
     # The step in hand.
     mpr_steps: Annotated[int, PrivateStateAttr]
-    mpr_clearances: Annotated[list[Clearance], PrivateStateAttr]
-    mpr_fresh: Annotated[list[ToolCall], PrivateStateAttr, UntrackedValue]
+    mpr_clearances: Annotated[dict[str, Checked], PrivateStateAttr]
+    """What the guard made of each waiting call, by its `key_of`."""
+    mpr_fresh: Annotated[list[str], PrivateStateAttr, UntrackedValue]
     """The calls that were checked since the run last stood still. No checkpoint holds it."""
     mpr_returned: Annotated[bool, PrivateStateAttr]
     """A tool's result is the answer."""
@@ -94,6 +89,11 @@ class ChatState(GuardState, total=False):
 
 
 READABLE = ("mpr_attempt", "mpr_recalled", "mpr_verdict", "mpr_reflection", "mpr_decisions")
+
+
+def key_of(call: ToolCall) -> str:
+    """It changes with any edit of the call, and with nothing that a checkpointer does."""
+    return json.dumps([call["id"], call["name"], call["args"]], sort_keys=True, default=str)
 
 
 class Schemas(NamedTuple):

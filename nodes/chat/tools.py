@@ -15,7 +15,7 @@ from mpr.live.state import Checked
 from mpr.live.supervisor import Supervisor
 from mpr.live.tool_calls import ToolResult, arun_guarded, run_guarded
 from mpr.nodes.chat.context import ChatContext
-from mpr.nodes.chat.state import ChatState, Errand
+from mpr.nodes.chat.state import ChatState, Errand, key_of
 
 CHANGED = "This call was edited after it had been sent to run. Make it again as it now stands."
 
@@ -47,15 +47,13 @@ def guarded_tools(given: Sequence[BaseTool], supervisor: Supervisor) -> ToolNode
 
 
 def _earlier_check(request: ToolCallRequest) -> Checked | None:
-    state, call = cast(ChatState, request.state), request.tool_call
-    found = next(
-        (each["checked"] for each in state["mpr_clearances"] if each["sent"] == call), None
-    )
-    if found is not None and call not in pending(state["messages"])[1]:
+    state, key = cast(ChatState, request.state), key_of(request.tool_call)
+    found = state["mpr_clearances"].get(key)
+    if found is not None and key not in map(key_of, pending(state["messages"])[1]):
         return found | {"call": checks.refused(found["call"], CHANGED)}
     return found
 
 
 def _is_stale(request: ToolCallRequest) -> bool:
     """While the run stood still, the rules, the time and the host's facts may have changed."""
-    return request.tool_call not in (request.state.get("mpr_fresh") or ())
+    return key_of(request.tool_call) not in (request.state.get("mpr_fresh") or ())

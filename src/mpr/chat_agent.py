@@ -38,7 +38,6 @@ from mpr.text import with_article
 
 AnyTool = BaseTool | Callable[..., Any] | Json
 Memory = RuleMemory | str | Path | None
-ATTEMPTS, MAX_STEPS = 3, 250
 
 
 def create_agent(
@@ -50,8 +49,8 @@ def create_agent(
     evaluator: Evaluator | None = None,
     reset: Callable[[], object] | None = None,
     rule_model: Model | None = None,
-    attempts: int = ATTEMPTS,
-    max_steps: int = MAX_STEPS,
+    attempts: int = 3,
+    max_steps: int = 250,
     reflect: bool = True,
     review: bool = False,
     response_format: Any = None,
@@ -80,19 +79,34 @@ def create_agent(
             "create_agent, and add mpr.RuleMiddleware to its list."
         )
     learner = model if rule_model is None else rule_model
-    context = chat_context(
-        model,
-        () if tools is None else tools,
-        supervisor_of(learner, memory, evaluator=evaluator, **options),
-        system_prompt=system_prompt,
+    tools = () if tools is None else tools
+    _check_settings(
+        {"attempts": attempts, "max_steps": max_steps}, {"reflect": reflect, "review": review}
+    )
+    _check_reset(reset)
+    if not isinstance(system_prompt, str | SystemMessage | None):
+        raise InputError("`system_prompt` must be text or a SystemMessage.")
+    if model is None or model_name(model) in CHOOSERS:
+        raise InputError("This agent needs a chat model. Name one, such as openai:gpt-4.1-mini.")
+    answers = list(answer_tools(response_format))
+    local = _local_tools(tools, [tool for tool, _ in answers])
+    # A dict is a provider's own tool, which runs on its servers and out of the guard's sight.
+    bound = [*local, *(each for each in tools if isinstance(each, dict))]
+    supervisor = _supervisor(learner, memory, evaluator=evaluator, **options)
+    context = ChatContext(
+        model=bind_model(model, bound, **({"tool_choice": "any"} if answers else {})),
+        model_name=model_name(model),
+        system=SystemMessage(system_prompt) if isinstance(system_prompt, str) else system_prompt,
+        tools=guarded_tools(local, supervisor),
+        parsers={tool.name: binding.parse for tool, binding in answers},
+        supervisor=supervisor,
         reset=reset,
-        attempts=attempts,
+        attempts=attempts if reset is not None or not tools else 1,
         max_steps=max_steps,
         reflect=reflect,
         review=review,
-        response_format=response_format,
-        state_schema=state_schema,
         name=name,
+        own_keys=tuple(own_keys(state_schema).keys() - {"messages"}),
     )
     graph = chat_graph(
         lambda _: context,
@@ -108,17 +122,15 @@ def create_agent(
         cache=cache,
         transformers=[ToolCallTransformer, *(transformers or ())],
     )
-    graph.supervisor = context.supervisor
+    graph.chat_context, graph.supervisor = context, supervisor
     return graph
 
 
-def supervisor_of(model: Model, memory: Memory, **given: Any) -> Supervisor:
+def _supervisor(model: Model, memory: Memory, **given: Any) -> Supervisor:
     known = [field.name for field in fields(Options)]
     if unknown := [name for name in given if name not in known]:
         hint = suggest(unknown[0], [*inspect.signature(create_agent).parameters, *known])
         raise InputError(f"create_agent has no argument `{unknown[0]}`. {hint}")
-    if model is None or model_name(model) in CHOOSERS:
-        raise InputError("This agent needs a chat model. Name one, such as openai:gpt-4.1-mini.")
     options = Options(**{"challenge": True, **given})
     if memory is None:
         if options.namespace is not None or options.embeddings is not None:
@@ -143,49 +155,13 @@ def supervisor_of(model: Model, memory: Memory, **given: Any) -> Supervisor:
     return supervisor
 
 
-def chat_context(
-    model: Model,
-    tools: Sequence[AnyTool],
-    supervisor: Supervisor,
-    *,
-    system_prompt: str | SystemMessage | None = None,
-    reset: Callable[[], object] | None = None,
-    attempts: int = ATTEMPTS,
-    max_steps: int = MAX_STEPS,
-    reflect: bool = True,
-    review: bool = False,
-    response_format: Any = None,
-    state_schema: type[Any] | None = None,
-    name: str | None = None,
-) -> ChatContext:
-    for what, count in (("attempts", attempts), ("max_steps", max_steps)):
+def _check_settings(counts: dict[str, int], switches: dict[str, bool]) -> None:
+    for what, count in counts.items():
         if type(count) is not int or count < 1:
             raise InputError(f"`{what}` must be a whole number, 1 or more, not {count!r}.")
-    for what, switch in (("reflect", reflect), ("review", review)):
+    for what, switch in switches.items():
         if not isinstance(switch, bool):
             raise InputError(f"`{what}` must be True or False, not {switch!r}.")
-    if not isinstance(system_prompt, str | SystemMessage | None):
-        raise InputError("`system_prompt` must be text or a SystemMessage.")
-    _check_reset(reset)
-    answers = list(answer_tools(response_format))
-    local = _local_tools(tools, [tool for tool, _ in answers])
-    # A dict is a provider's own tool, which runs on its servers and out of the guard's sight.
-    bound = [*local, *(each for each in tools if isinstance(each, dict))]
-    return ChatContext(
-        model=bind_model(model, bound, **({"tool_choice": "any"} if answers else {})),
-        model_name=model_name(model),
-        system=SystemMessage(system_prompt) if isinstance(system_prompt, str) else system_prompt,
-        tools=guarded_tools(local, supervisor),
-        parsers={tool.name: binding.parse for tool, binding in answers},
-        supervisor=supervisor,
-        reset=reset,
-        attempts=attempts if reset is not None or not tools else 1,
-        max_steps=max_steps,
-        reflect=reflect,
-        review=review,
-        name=name,
-        own_keys=tuple(own_keys(state_schema).keys() - {"messages"}),
-    )
 
 
 def _local_tools(tools: Sequence[AnyTool], answers: list[BaseTool]) -> list[BaseTool]:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from mpr.chat_agent import chat_context, supervisor_of
+from mpr.chat_agent import create_agent
 from mpr.config import Config
 from mpr.environments.loading import imported
 from mpr.errors import InputError
@@ -34,15 +34,19 @@ def open_chat_profile(config: Config) -> ChatContext:
     else:
         shop = Shop(HOME / "shop.db")
         tools, prompt, namespace, evaluator = shop.tools, PROMPT, "shop", shop.audit
+    if config.chat_evaluator:
+        evaluator = imported(config.chat_evaluator)
     # A namespace of its own, so that rules for games and for tools do not mix.
     memory = MemorySpec(
         config.memory or DEFAULT_MEMORY, config.namespace or namespace, config.embedder
     )
-    supervisor = supervisor_of(
-        config.role("distiller") or config.role("reflector") or model,
-        memory.open(),
-        evaluator=imported(config.chat_evaluator) if config.chat_evaluator else evaluator,
+    return create_agent(
+        model,
+        tools,
+        memory=memory.open(),
+        system_prompt=config.chat_prompt or prompt,
+        evaluator=evaluator,
+        rule_model=config.role("distiller") or config.role("reflector"),
+        review=True,
         conversations=HOME / "conversations" if "://" in memory.location else None,
-    )
-    prompt = config.chat_prompt or prompt
-    return chat_context(model, tools, supervisor, system_prompt=prompt, review=True)
+    ).chat_context

@@ -93,6 +93,37 @@ def test_as_a_subgraph_the_host_gets_the_final_attempt_once():
     assert texts(host.invoke({"messages": "Two."}, THREAD)) == ["One.", "Right.", "Two.", "Right."]
 
 
+@pytest.mark.filterwarnings("ignore:.*beta")
+@pytest.mark.parametrize("types", [None, {"messages": str}])
+def test_another_agent_calls_it_as_a_tool(types):
+    inner = mpr.create_agent(script("Inner.")).as_tool(
+        name="ask", description="Ask.", arg_types=types
+    )
+    request = "Hi." if types else [{"role": "user", "content": "Hi."}]
+    host = create_agent(script(calling(("ask", {"messages": request})), "Done."), [inner])
+    assert "Inner." in texts(host.invoke({"messages": "Go."}))[2]
+
+
+def test_a_result_can_be_handed_back_as_the_next_input():
+    agent = mpr.create_agent(script("One.", "Two."))
+    result = agent.invoke({"messages": "Go."})
+    result["messages"].append("More.")
+    assert texts(agent.invoke(result)) == ["Go.", "One.", "More.", "Two."]
+
+
+def test_a_tool_may_hand_off_to_another_node_of_the_host():
+    @tool
+    def transfer(runtime: ToolRuntime) -> Command:
+        """Hand over."""
+        messages = [*runtime.state["messages"], ToolMessage("Gone.", tool_call_id="c0")]
+        return Command(goto="other", graph=Command.PARENT, update={"messages": messages})
+
+    host = StateGraph(MessagesState).add_edge(START, "first")
+    host.add_node("first", mpr.create_agent(script(calling(("transfer", {}))), [transfer]))
+    host.add_node("other", mpr.create_agent(script("Hello.")))
+    assert texts(host.compile().invoke({"messages": "Go."}))[2:] == ["Gone.", "Hello."]
+
+
 def test_async_tools_run_on_the_callers_loop_or_else_on_one_lasting_loop():
     loops = []
 

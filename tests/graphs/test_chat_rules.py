@@ -157,6 +157,19 @@ def test_a_person_is_asked_about_each_call_in_turn_and_once(desk):
     assert asked == [900, 800, 700] and sorted(desk.paid) == [40, 650, 900]
 
 
+@pytest.mark.parametrize("id_", [None, "same"])
+def test_one_yes_runs_one_call_whatever_the_model_sends(desk, id_):
+    desk.rule(effect="ask")
+    calls = refunds(float("nan"), 900, 900)
+    for call in calls.tool_calls:
+        call["id"] = id_
+    agent = desk.agent(calls, "Done.")
+    agent.invoke(REQUEST, THREAD)
+    agent.invoke(Command(resume="approve"), THREAD)
+    assert agent.invoke(Command(resume="reject"), THREAD)["messages"][-1].text == "Done."
+    assert desk.paid == [900]
+
+
 def test_a_new_message_at_a_stop_leaves_no_call_without_a_result_in_the_prompt(desk):
     desk.rule(effect="ask")
     agent = desk.agent(refunds(900), "As you wish.")
