@@ -27,7 +27,7 @@ PRICES = {
 """The evidence that each kind of clause must bring, as a log of odds. Kinds that are free to
 pick a value fit accidents more easily."""
 FREE = ("choice", "limit", "word", "left out")
-"""The kinds that could describe a task instead of a mistake, so several tasks must bear them out."""
+"""Kinds that could describe a task instead of a mistake, so several tasks must bear them out."""
 
 
 @dataclass(frozen=True)

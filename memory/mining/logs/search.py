@@ -16,6 +16,9 @@ from mpr.rule import Rule
 
 MIN_SCORE = 1.5
 """What a rule's evidence must come to, as a log of odds, once its clauses are paid for."""
+MIN_BEST_SCORE = 4.0
+"""Among so many tools and clauses, chance alone lifts one over MIN_SCORE now and then. So no rule
+is returned unless one comes to this, which shows that the verdicts follow the calls at all."""
 MIN_FAILURES = 4
 NARROWING = 1.0
 """The price of a second clause, beyond its own."""
@@ -73,7 +76,8 @@ def mine_logs(
         if not options:
             break
         cover.add(max(options, key=lambda found: found.rank))
-    return [found.rule for found in cover.chosen]
+    convincing = any(found.gain - found.price >= MIN_BEST_SCORE for found in cover.chosen)
+    return [found.rule for found in cover.chosen] if convincing else []
 
 
 class Cover:
