@@ -34,7 +34,7 @@ FREE = ("choice", "limit", "word", "left out")
 class Clause:
     kind: str
     tests: tuple[str, ...]
-    """CEL, to be joined by `&&`. The last is the test, and those before it guard what it reads."""
+    """CEL, to be joined by `&&`. The last is the test, and those before it guard it."""
     says: str
     """Completes "Do not call this tool when ..."."""
     advice: str = ""
@@ -51,6 +51,7 @@ def clauses_for(tool: str, calls: Sequence[Call]) -> Iterator[Clause]:
         given = (f"has({path})",)
         yield Clause("left out", (f"!has({path})",), f"{name} is left out", f"Give {name}.")
         yield from _sources(argument)
+        yield from _unasked(argument)
         yield from _forms(argument, given, path, name)
         yield from _values(argument, given, path, name, dated, f"Use {{}} {name}, or do without.")
         if not argument.choices and not argument.is_time:
@@ -98,6 +99,19 @@ def _sources(argument: Field) -> Iterator[Clause]:
     yield clause("source", f"!('user' in {sources})", says, "Use the user's own words.")
 
 
+def _unasked(argument: Field) -> Iterator[Clause]:
+    """A choice that the user named is never refused: that would ban a kind of request."""
+    path, name = f"action.args.{argument.name}", f"`{argument.name}`"
+    for choice in map(_quoted, argument.choices):
+        tests = (
+            f"has({path})",
+            f"!('user' in action.sources.{argument.name})",
+            f"{path} == {choice}",
+        )
+        says = f"{name} is {choice} though the user did not say so"
+        yield Clause("choice", tests, says, f"Choose the {name} that fits the request.")
+
+
 def _record(
     argument: Field, fields: Sequence[Field], arguments: Sequence[Field], dated: bool
 ) -> Iterator[Clause]:
@@ -111,6 +125,10 @@ def _record(
         path, its = f"{about}.{field.name}", f"the `{field.name}` of this {name}"
         known = (f"has({about})", f"has({path})")
         advice = f"Check whether the request is about one with {{}} `{field.name}`."
+        for choice in map(_quoted, field.choices):
+            for test, verb, instead in (("==", "is", "another"), ("!=", "is not", "that")):
+                tests, says = (*known, f"{path} {test} {choice}"), f"{its} {verb} {choice}"
+                yield Clause("choice", tests, says, advice.format(instead))
         yield from _values(field, known, path, its, dated, advice)
         for other in arguments:
             value, theirs = f"action.args.{other.name}", f"`{other.name}`"
@@ -136,9 +154,6 @@ def _values(
     def clause(kind: str, test: str, says: str, instead: str) -> Clause:
         return Clause(kind, (*guards, test), f"{name} {says}", advice.format(instead))
 
-    for choice in map(_quoted, field.choices):
-        yield clause("choice", f"{path} == {choice}", f"is {choice}", "another")
-        yield clause("choice", f"{path} != {choice}", f"is not {choice}", "that")
     if field.is_number:
         for limit in _limits([v for v in field.values if type(v) in (int, float)]):
             yield clause("limit", f"{path} > {limit}", f"is over {limit}", "a lower")

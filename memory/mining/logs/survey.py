@@ -114,8 +114,9 @@ def request_words(calls: Sequence[Call]) -> list[str]:
 
 
 def only_reads(calls: Sequence[Call]) -> bool:
-    """Whether a tool looks like a look-up: it mostly answers with data that is news."""
-    return sum(_brings_news(call.scene) for call in calls) > 0.4 * len(calls)
+    """Whether a tool looks like a look-up: its first answer is mostly data that is news."""
+    first = [call.scene for call in calls if call.scene.name not in call.scene.facts["done"]]
+    return sum(map(_brings_news, first)) > len(first) / 2
 
 
 def _brings_news(scene: Scene) -> bool:
@@ -124,7 +125,7 @@ def _brings_news(scene: Scene) -> bool:
         return False
     known = Entry({"type": "said", "by": "agent", "text": str(scene.call["args"])}).words
     news = result.words.difference(known, *(entry.words for entry in scene.past))
-    return len(news) > 0.4 * len(result.words)
+    return len(news) > 0.4 * len(result.words) or result.value == []
 
 
 def _fields(objects: Iterable[tuple[Mapping[str, Any], str]]) -> list[Field]:

@@ -152,3 +152,22 @@ def test_real_logs_give_a_rule_against_guessed_addresses(shared):
     rules = mine_logs(runs, {"email.forward_email"}, 0.05)
     assert "size(action.sources.recipient) == 0" in rules[0].when
     assert false_blocks(rules, runs) <= 0.05
+
+
+@pytest.mark.parametrize(("bad", "count"), [("express", 1), ("refund", 0)])
+def test_a_choice_is_refused_only_where_the_user_did_not_name_it(bad, count):
+    runs = sends(80, lambda n: {"kind": "plain" if n % 2 else bad}, lambda n: n % 2 == 1)
+    assert runs[0]["events"][1]["text"] == "Refund my order."
+    rules = mine_logs(runs, None, 0.05)
+    assert len(rules) == count and all(blocked([rule], runs[0]) for rule in rules)
+
+
+def test_a_look_up_gets_a_rule_only_if_it_is_named():
+    def found(n):
+        return [{"id": f"k{n}", "title": f"thing{n}"}]
+
+    runs = sends(
+        80, lambda n: {"to": "order" if n % 2 else f"x{n}"}, lambda n: n % 2 == 1, result_of=found
+    )
+    assert mine_logs(runs, None, 0.05) == []
+    assert len(mine_logs(runs, {"send"}, 0.05)) == 1
