@@ -19,7 +19,9 @@ MAX_WORDS = 60
 
 _NAME = re.compile(r"[A-Za-z_]\w{0,59}", re.ASCII)
 _CHOICE = re.compile(r"[a-z][a-z_ -]{0,29}|[A-Z][A-Z_]{3,29}|[A-Z][a-z]{1,19}")
-_PERSONAL = re.compile(r"(?i:(^|_)(id|name|user|login)s?$)|[a-z](Id|ID|Name)s?$")
+_IDENTIFYING = re.compile(
+    r"(?i:(^|_)(id|name|user|login|owner|author|sender|recipient|by)s?$)|[a-z](Id|ID|Name|By)s?$"
+)
 _DATE = re.compile(r"\d{4}[-/]\d\d[-/]\d\d")
 _REFUSAL = re.compile(r"(?i)\b(not|cannot|invalid|unknown|error|failed|denied|must)\b")
 _LETTERS = re.compile(r"[^\W\d_]+")
@@ -56,7 +58,7 @@ class Field:
 
     @property
     def identifies(self) -> bool:
-        return bool(_PERSONAL.search(self.name))
+        return bool(_IDENTIFYING.search(self.name))
 
     @property
     def choices(self) -> list[str | bool]:
