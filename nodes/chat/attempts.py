@@ -102,7 +102,9 @@ def evaluator(state: ChatState, context: ChatContext, wait: Wait) -> ChatState:
     update = cast(ChatState, supervisor.finish(state, runtime.context, ending, learn=False))
     if retry:
         del update["mpr_thread"]
-    learns = failed and not supervisor.tenants.memory(start["namespace"]).frozen
+    memory = supervisor.tenants.memory(start["namespace"])
+    # Learning would wait for a memory that is down. Feedback can still use the record.
+    learns = failed and not memory.frozen and memory.reachable
     reflects = context.reflect and (learns or retry) and update["mpr_run_id"] is not None
     update["mpr_next"] = Next(
         reflect=reflects, distil=learns, commit=failed, review=context.review, retry=retry

@@ -21,7 +21,9 @@ def distiller(state: ChatState, context: ChatContext, wait: Wait) -> ChatState:
 def commit(state: ChatState, context: ChatContext, wait: Wait) -> ChatState:
     """Pass the edits through the gate, and note what a retry should know."""
     lesson, verdict, last = state["mpr_lesson"], state["mpr_verdict"], state["messages"][-1]
-    decisions = context.supervisor.commit(*_record(state), lesson) if state["mpr_run_id"] else []
+    namespace, run_id = _record(state)
+    writes = run_id and context.supervisor.tenants.memory(namespace).reachable
+    decisions = context.supervisor.commit(namespace, run_id, lesson) if writes else []
     setback = Setback(
         answer=str(last.text),
         reason=verdict["comment"] if verdict else "",

@@ -79,6 +79,15 @@ def test_a_retry_is_told_the_reason_the_reflection_and_the_new_rule(desk, asynch
     assert not any("Too large" in each.text for each in desk.prompts[-1])
 
 
+def test_a_turn_does_not_wait_to_learn_into_a_memory_that_is_down(desk, monkeypatch):
+    monkeypatch.setattr(mpr.RuleMemory, "reachable", False)
+    agent = desk.agent(refunds(900), "Done.", evaluator=desk.audit)
+    run_id = agent.invoke(REQUEST, THREAD)["mpr_run_id"]
+    assert not desk.lessons and not desk.memory.rules()
+    monkeypatch.undo()
+    assert [each["text"] for each in agent.feedback(run_id, passed=False)] == [RULE["text"]]
+
+
 def test_rules_never_see_what_an_undone_attempt_did(desk):
     desk.rule(text="Refund once.", when="'refund' in done")
     agent = desk.agent(
