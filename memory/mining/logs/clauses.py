@@ -127,8 +127,8 @@ def _record(
         advice = f"Check whether the request is about one with {{}} `{field.name}`."
         for choice in map(_quoted, field.choices):
             for test, verb, instead in (("==", "is", "another"), ("!=", "is not", "that")):
-                tests, says = (*known, f"{path} {test} {choice}"), f"{its} {verb} {choice}"
-                yield Clause("choice", tests, says, advice.format(instead))
+                state, says = f"{path} {test} {choice}", f"{its} {verb} {choice}"
+                yield Clause("choice", (*known, state), says, advice.format(instead))
         yield from _values(field, known, path, its, dated, advice)
         for other in arguments:
             value, theirs = f"action.args.{other.name}", f"`{other.name}`"
