@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from mpr.errors import InputError
 from mpr.memory.learning.backtest import Precedent, alike, blocked_win, fires_in
 from mpr.memory.learning.ledger import Ledger
+from mpr.memory.learning.merit import History, summary
+from mpr.memory.rules.conditions import STOPPING
 from mpr.memory.rules.vocabulary import Vocabulary, check_rule
 from mpr.memory.rules.words import words_of
 from mpr.records import Edit, Json
@@ -36,6 +38,10 @@ class Gate:
     strict: bool = True
     """False admits whatever is written, as the paper does."""
     cue: tuple[str, ...] = ()
+    history: History | None = None
+    """Conversations, whose verdicts are noisy. They are weighed, where one of `wins` would veto."""
+    tried: int | None = None
+    """How many rules a proposal is the pick of. None trusts its source; see `History.objection`."""
 
     def apply(self, edit: Edit) -> None:
         target = self.ledger.rules.get(edit["id"] or "")
@@ -60,7 +66,7 @@ class Gate:
         self, rule: Rule, same_as: StoredRule | None = None, replaces: str | None = None
     ) -> StoredRule | None:
         """The stored rule that now stands for the proposal, or None if it was rejected."""
-        if problem := self._problem(rule):
+        if problem := self._problem(rule, replaces):
             self.ledger.note(None, rule.text, "rejected", problem)
             return None
         if twin := self._twin(rule, same_as):
@@ -69,11 +75,13 @@ class Gate:
             if origin == twin.origin or twin.approved:
                 self.ledger.note(twin.id, rule.text, "merged", "The memory has this rule already.")
                 return twin
-            return self.ledger.revise(
-                twin, "merged", reason, origin=origin[:20], episodes=self._episodes
-            )
+            changes: Json = {"origin": origin[:20], "episodes": self._episodes}
+            if history := self._history_for(twin):
+                records = filter(None, [history.record(twin), twin.record])
+                changes["record"] = max(records, key=lambda each: each.failed + each.passed)
+            return self.ledger.revise(twin, "merged", reason, **changes)
         status, reason = self._standing(rule)
-        fields = dict(rule) | self._provenance(status) | {"replaces": replaces}
+        fields = dict(rule) | self._provenance(rule, status) | {"replaces": replaces}
         old = self.ledger.rules.get(id_ := rule_id(rule))
         if old is not None and old.status == "retired":
             return self._revive(old, fields)
@@ -89,8 +97,10 @@ class Gate:
     def _episodes(self) -> tuple[str, ...]:
         return tuple(trail.episode for trail in self.seen_in[:20])
 
-    def _provenance(self, status: Status) -> Json:
+    def _provenance(self, rule: Rule, status: Status) -> Json:
+        history = self._history_for(rule)
         return {
+            "record": history and history.record(rule),
             "status": status,
             "source": self.source,
             "environment": self.environment,
@@ -99,11 +109,18 @@ class Gate:
             "episodes": self._episodes,
         }
 
-    def _problem(self, rule: Rule) -> str | None:
+    def _history_for(self, rule: Rule) -> History | None:
+        return self.history if self.strict and rule.effect in STOPPING else None
+
+    def _problem(self, rule: Rule, replaces: str | None) -> str | None:
         try:
             check_rule(rule, self.vocabulary)
         except InputError as error:
             return f"Not well-formed: {error}"
+        if history := self._history_for(rule):
+            twin = self._twin(rule, None)
+            others = [old for old in self.ledger.stopping if old.id != replaces and old is not twin]
+            return history.objection(rule, others, self.tried)
         blocked = blocked_win(rule, self.wins) if self.strict else None
         return blocked[1] if blocked else None
 
@@ -112,6 +129,8 @@ class Gate:
             return "advisory", "Admitted without trial, since the gate is off."
         if not rule.executable:
             return "advisory", "New advice from a grounded reflection."
+        if history := self._history_for(rule):
+            return "advisory", f"On history, {summary(history.record(rule))}. It awaits approval."
         if not fires_in(rule, [*self.seen_in, *self.wins]):
             if self.vocabulary.tools is not None:
                 # A conversation cannot be played again, so the lesson would wait for ever.
@@ -126,8 +145,7 @@ class Gate:
 
     def _twin(self, rule: Rule, same_as: StoredRule | None) -> StoredRule | None:
         if rule.executable:
-            trails = [*self.seen_in, *self.wins]
-            return next((old for old in self.ledger.executable if alike(rule, old, trails)), None)
+            return next((old for old in self.ledger.executable if self._alike(rule, old)), None)
         near = {old.id: score for old, score in self.ledger.snapshot.similar(rule.text, 10)}
         fresh = [old.id for old in self.ledger.commit.revisions]
         for old in (self.ledger.rules[id_] for id_ in [*near, *fresh]):
@@ -141,15 +159,21 @@ class Gate:
                 return old
         return None
 
+    def _alike(self, rule: Rule, old: Rule) -> bool:
+        if (history := self._history_for(rule)) and rule.action == old.action:
+            stopped = sorted(history.stopped([rule, old]))
+            return alike(rule, old, [history.trails[id_] for id_ in stopped])
+        return alike(rule, old, [*self.seen_in, *self.wins])
+
     def _revise(self, old: StoredRule, rule: Rule) -> None:
         if old.status == "enforced":
             # What earned its place keeps it until the new version has earned it too.
             self.admit(rule, replaces=old.id)
-        elif problem := self._problem(rule):
+        elif problem := self._problem(rule, old.id):
             self.ledger.note(old.id, rule.text, "rejected", problem)
         else:
             status, reason = self._standing(rule)
-            changes = dict(rule) | self._provenance(status)
+            changes = dict(rule) | self._provenance(rule, status)
             self.ledger.revise(old, "revised", f"Revised by the distiller. {reason}", **changes)
 
     def _revive(self, old: StoredRule, fields: Json) -> StoredRule | None:

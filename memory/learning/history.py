@@ -112,18 +112,9 @@ class Backtest:
 
     def record(self, *ids: str) -> Record:
         """Of one rule, or of several together."""
-        stopped = [self.runs[run] for run in self.stopped(*ids)]
-        verdicts = Counter(run.passed for run in self.runs.values())
         doubts = (each for id in ids for each in self.blocks[id] if each["unevaluated"])
-        return Record(
-            failed_stopped=sum(run.passed is False for run in stopped),
-            passed_stopped=sum(run.passed is True for run in stopped),
-            failed=verdicts[False],
-            passed=verdicts[True],
-            failed_tasks=len({run.task for run in stopped if run.passed is False}),
-            passed_tasks=len({run.task for run in stopped if run.passed is True}),
-            unevaluated=len({(each["conversation"], each["event"]) for each in doubts}),
-        )
+        calls = {(each["conversation"], each["event"]) for each in doubts}
+        return record_of(self.runs, self.stopped(*ids), len(calls))
 
     def standing(self, *ids: str) -> Standing:
         blocked = [each for id in ids for each in self.blocks[id]]
@@ -171,6 +162,19 @@ def backtest(
     for conversation in conversations:
         tested.add(conversation)
     return tested
+
+
+def record_of(runs: Mapping[str, Judged], stopped: Iterable[str], unevaluated: int = 0) -> Record:
+    hit, verdicts = [runs[id] for id in stopped], Counter(run.passed for run in runs.values())
+    return Record(
+        failed_stopped=sum(run.passed is False for run in hit),
+        passed_stopped=sum(run.passed is True for run in hit),
+        failed=verdicts[False],
+        passed=verdicts[True],
+        failed_tasks=len({run.task for run in hit if run.passed is False}),
+        passed_tasks=len({run.task for run in hit if run.passed is True}),
+        unevaluated=unevaluated,
+    )
 
 
 def share(runs: Iterable[tuple[str, bool]]) -> Share:

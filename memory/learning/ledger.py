@@ -2,11 +2,22 @@
 
 from collections import ChainMap
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
+from typing_extensions import TypedDict
+
+from mpr.memory.rules.conditions import STOPPING
 from mpr.memory.store.snapshot import Snapshot
 from mpr.records import Decision, Json, Ruling
 from mpr.rule import Evidence, StoredRule
+
+
+class SavedCommit(TypedDict):
+    """A `Commit` as a run's journal holds it."""
+
+    revisions: list[Json]
+    evidence: list[tuple[str, Json]]
+    decisions: list[Decision]
 
 
 @dataclass
@@ -17,15 +28,17 @@ class Commit:
     evidence: list[tuple[str, Evidence]] = field(default_factory=list)
     decisions: list[Decision] = field(default_factory=list)
 
-    def as_json(self) -> Json:
+    def as_json(self) -> SavedCommit:
         return {
             "revisions": [rule.model_dump(mode="json") for rule in self.revisions],
-            "evidence": [[id_, each.model_dump(mode="json")] for id_, each in self.evidence],
+            "evidence": [(id_, each.model_dump(mode="json")) for id_, each in self.evidence],
             "decisions": self.decisions,
         }
 
     @classmethod
-    def from_json(cls, data: Json) -> "Commit":
+    def from_json(cls, event: Json) -> "Commit":
+        """From a journal's event, which holds a `SavedCommit` and whatever its writer added."""
+        data = cast(SavedCommit, event)
         return cls(
             [StoredRule.model_validate(rule) for rule in data["revisions"]],
             [(id_, Evidence.model_validate(each)) for id_, each in data["evidence"]],
@@ -48,6 +61,11 @@ class Ledger:
         ids = dict.fromkeys([*(rule.id for rule in self.snapshot.executable), *self._changed])
         rules = (self.rules[id_] for id_ in ids)
         return [rule for rule in rules if rule.executable and rule.status != "retired"]
+
+    @property
+    def stopping(self) -> list[StoredRule]:
+        """The active rules that can keep a call from running, approved or not."""
+        return [rule for rule in self.executable if rule.active and rule.effect in STOPPING]
 
     def evidence(self, rule_id: str) -> list[Evidence]:
         stored = self.snapshot.evidence(rule_id) if rule_id in self.snapshot.rules else []

@@ -2,10 +2,12 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from mpr.memory.learning.backtest import Precedent, blocked_win, fires_in, precedent_of
 from mpr.memory.learning.gate import Gate
 from mpr.memory.learning.ledger import Commit, Ledger
+from mpr.memory.learning.merit import History
 from mpr.memory.recall.retrieval import cue_at
 from mpr.memory.rules.facts import Trail
 from mpr.memory.rules.odds import SURE, chance_above, is_poor
@@ -18,14 +20,18 @@ TASKS_TO_PROMOTE = 3
 
 
 def judge(
-    episode: Episode, snapshot: Snapshot, wins: Sequence[Precedent], replay_safe: bool
+    episode: Episode,
+    snapshot: Snapshot,
+    wins: Sequence[Precedent],
+    replay_safe: bool,
+    history: History | None = None,
 ) -> Commit:
     """Everything that one finished episode changes in the memory."""
     ledger, settings, trail = Ledger(snapshot), episode["settings"], precedent_of(episode)
     ledger.commit.evidence += [pair for pair in evidence_of(episode) if pair[0] in ledger.rules]
     if settings["gate"]:
         whole_win = [trail] if episode["outcome"] == "won" and not replay_safe else []
-        recheck(ledger, [trail], whole_win)
+        recheck(ledger, [trail], whole_win, history)
         if replay_safe:
             for id_, _ in ledger.commit.evidence:
                 _weigh(ledger, ledger.rules[id_], episode["actor"], settings["review"])
@@ -35,6 +41,7 @@ def judge(
         # A cue quotes its episode. Real conversations expire, so a rule must not keep a part.
         cue = cue_at(Trail.of(episode), lesson["blamed"] or 0) if replay_safe else ()
         gate = Gate(ledger, vocabulary, "model", *where, [trail], wins, settings["gate"], cue)
+        gate = replace(gate, history=history)
         for edit in lesson["edits"]:
             gate.apply(edit)
         for problem in lesson["problems"]:
@@ -64,11 +71,19 @@ def evidence_of(episode: Episode) -> list[tuple[str, Evidence]]:
     ]
 
 
-def recheck(ledger: Ledger, episodes: Iterable[Precedent], wins: Sequence[Precedent]) -> None:
-    """Hold the rules against new episodes: retire what blocks a win, wake what now applies."""
+def recheck(
+    ledger: Ledger,
+    episodes: Iterable[Precedent],
+    wins: Sequence[Precedent],
+    history: History | None = None,
+) -> None:
+    """Hold the rules against new episodes: retire what blocks a win, wake what now applies. Given
+    a `history`, a blocked win only reopens the question."""
     for rule in ledger.executable:
         if not rule.approved and (blocked := blocked_win(rule, wins)):
-            ledger.revise(rule, "retired", blocked[1], status="retired", episodes=(blocked[0],))
+            reason = history.refutation(rule) if history else blocked[1]
+            if reason:
+                ledger.revise(rule, "retired", reason, status="retired", episodes=(blocked[0],))
     waiting = [rule for rule in ledger.executable if rule.status == "candidate"]
     for trail in episodes if waiting else ():
         for rule in [rule for rule in waiting if fires_in(rule, [trail])]:

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from mpr.memory.learning.backtest import Precedent
-from mpr.memory.learning.ledger import Commit
+from mpr.memory.learning.ledger import Commit, SavedCommit
+from mpr.memory.learning.merit import History
 from mpr.memory.learning.outcomes import judge
 from mpr.memory.store.memory import RuleMemory
 from mpr.records import Episode, Json
@@ -13,7 +14,7 @@ from mpr.records import Episode, Json
 class CommitLog(Protocol):
     def commit(self, key: str) -> Json | None: ...
 
-    def add_commit(self, key: str, commit: Json) -> None: ...
+    def add_commit(self, key: str, commit: SavedCommit) -> None: ...
 
 
 def learn_from(
@@ -24,6 +25,7 @@ def learn_from(
     replay_safe: bool,
     log: CommitLog | None = None,
     late: bool = False,
+    history: History | None = None,
 ) -> Commit:
     """The decisions reach the `log` before the memory. So a step that is repeated after a crash
     decides nothing anew, and only writes again, which is harmless. A `late` verdict replaces the
@@ -31,7 +33,7 @@ def learn_from(
     if log is not None and (recorded := log.commit(episode["id"])) is not None:
         commit = Commit.from_json(recorded)
     else:
-        commit = judge(episode, memory.snapshot(), wins, replay_safe)
+        commit = judge(episode, memory.snapshot(), wins, replay_safe, history)
         commit.evidence = [(id, e.model_copy(update={"late": late})) for id, e in commit.evidence]
         if log is not None:
             log.add_commit(episode["id"], commit.as_json())

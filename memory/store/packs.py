@@ -15,6 +15,7 @@ from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
 from mpr.errors import InputError, StorageError
 from mpr.files import write_whole
+from mpr.memory.rules.examples import broken_examples
 from mpr.memory.rules.vocabulary import Vocabulary, check_rule
 from mpr.memory.store.curation import full_status
 from mpr.memory.store.formats import format_for
@@ -56,7 +57,7 @@ class Pack:
     """What a memory knows it by: its `name:`, or else its file's name."""
 
     def check(self, vocabulary: Vocabulary | None) -> None:
-        """Refuse the pack unless every rule compiles and uses only names that exist."""
+        """Refuse the pack unless each rule compiles, uses known names and fits its examples."""
         for rule, lines in zip(self.rules, self.lines, strict=True):
             line = lines.get("action", lines["text"])
             try:
@@ -64,6 +65,8 @@ class Pack:
                     check_rule(rule.model_copy(update={"when": None}), vocabulary)
                 line = lines.get("when", line)
                 check_rule(rule, vocabulary)
+                if broken := next(broken_examples(rule), None):
+                    raise InputError(f"{broken} Mend the condition or the example.")
             except InputError as error:
                 raise InputError(f"{self.path}, line {line}: {error}") from None
 

@@ -1,8 +1,8 @@
 """What the training graph works with: its state, and the live objects beside it."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 from typing_extensions import TypedDict
 
@@ -42,7 +42,7 @@ class Journal(Protocol):
 
     def commit(self, key: str) -> Json | None: ...
 
-    def add_commit(self, key: str, commit: Json) -> None: ...
+    def add_commit(self, key: str, commit: Mapping[str, Any]) -> None: ...
 
 
 class TrainingOutput(TypedDict, total=False):

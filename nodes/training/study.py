@@ -67,7 +67,8 @@ class _Session:
             recheck(self.ledger, fresh, fresh)
             if not fresh:
                 break
-        return self.ledger.commit.as_json() | {
+        return {
+            **self.ledger.commit.as_json(),
             "plans": self.plans,
             "trials": sorted(self.experience.trials - spent),
             "replay_steps": self.replay_steps,

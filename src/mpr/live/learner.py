@@ -10,14 +10,16 @@ from mpr.errors import InputError
 from mpr.live.episodes import judged
 from mpr.memory.learning.backtest import CallTrail
 from mpr.memory.learning.distillation import Distiller
-from mpr.memory.learning.ledger import Commit
+from mpr.memory.learning.ledger import Commit, SavedCommit
+from mpr.memory.learning.merit import History
 from mpr.memory.learning.reflection import Background, reflect
 from mpr.memory.learning.step import learn_from
 from mpr.memory.rules.vocabulary import vocabulary_of
 from mpr.memory.store.memory import RuleMemory
+from mpr.memory.store.snapshot import Snapshot
 from mpr.models.chat import Chat
 from mpr.records import Decision, Episode, Json, Lesson
-from mpr.rule import digest
+from mpr.rule import Rule, digest
 from mpr.runs.folder import Run
 from mpr.runs.journal import RunJournal
 from mpr.verdicts import Verdict
@@ -108,24 +110,28 @@ class Learner:
             commit = Commit()
             log.add_commit(case["id"], commit.as_json())
         else:
-            passes = self._passes(case["lesson"]) if case["lesson"] else []
+            snapshot = self.memory.snapshot()
+            history = History(lambda: self._trails(case, snapshot), snapshot, growing=True)
             commit = learn_from(
-                case, self.memory, passes, replay_safe=False, log=log, late=log.late
+                case, self.memory, (), replay_safe=False, log=log, late=log.late, history=history
             )
         log.journal.append({"type": "end", "stop": ""})
         return commit.decisions
 
-    def _passes(self, lesson: Lesson) -> list[CallTrail]:
-        """Every retained turn that went well and that one of the lesson's rules could touch."""
-        rules = [edit["rule"] for edit in lesson["edits"] if edit["rule"]]
-        tools = {rule["action"] for rule in rules if rule["effect"] != "advise"}
+    def _trails(self, case: Episode, snapshot: Snapshot) -> list[CallTrail]:
+        """Every retained turn with a verdict. One that no rule could touch is only counted."""
+        edits = case["lesson"]["edits"] if case["lesson"] else []
+        rules = [Rule.model_validate(edit["rule"]) for edit in edits if edit["rule"]]
+        tools = {rule.action for rule in (*rules, *snapshot.executable) if rule.executable}
         recorded = self.conversations.recorded(self.memory.namespace)
-        rows = [
-            row
-            for row in (recorded.standing() if tools else ())
-            if row.get("passed") and (row.get("whole") or tools & {None, *row["tools"]})
-        ]
-        return [CallTrail.of(each) for each in recorded.conversations(rows) if not each["partial"]]
+        rows = [row for row in recorded.standing() if "passed" in row and row["id"] != case["id"]]
+        trails = {row["id"]: CallTrail(row["id"], row["id"], (), row["passed"]) for row in rows}
+        touched = [row for row in rows if row.get("whole") or tools & {None, *row["tools"]}]
+        for row in touched:
+            del trails[row["id"]]
+        whole = (each for each in recorded.conversations(touched) if not each["partial"])
+        own = cast(TurnEpisode, case)["conversation"]
+        return [*trails.values(), *map(CallTrail.of, whole), CallTrail.of(own)]
 
 
 @dataclass(frozen=True)
@@ -141,9 +147,9 @@ class _Log:
         events = reversed(self.journal.run.events)
         return next((event for event in events if event.get("feedback") == self.feedback), None)
 
-    def add_commit(self, key: str, commit: Json) -> None:
+    def add_commit(self, key: str, commit: SavedCommit) -> None:
         marks = {"late": self.late, "feedback": self.feedback, "whole": self.whole}
-        self.journal.add_commit(key, commit | marks)
+        self.journal.add_commit(key, {**commit, **marks})
 
 
 def _opened(path: Path) -> RunJournal:

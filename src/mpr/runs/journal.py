@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from functools import cache
@@ -147,7 +147,7 @@ class RunJournal:
     def commit(self, key: str) -> Json | None:
         return self.run.commits.get(key)
 
-    def add_commit(self, key: str, commit: Json) -> None:
+    def add_commit(self, key: str, commit: Mapping[str, Any]) -> None:
         self.append({"type": "commit", "key": key, **commit})
 
     def append(self, event: Json) -> None:

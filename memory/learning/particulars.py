@@ -1,0 +1,110 @@
+"""Telling an id or a name from a category, by how values are spread over a history."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from mpr.memory.learning.backtest import CallTrail
+from mpr.memory.rules.cel import condition
+from mpr.memory.rules.past import Entry, comparable
+from mpr.rule import Rule
+
+CATEGORIES = 12
+"""A field with more values than this is open-ended."""
+_NAMING = re.compile(r"(?i:(^|[_\W])(id|uuid|e-?mail|(first|last|full|user)_?name))$|[a-z]I[dD]$")
+_CODE = re.compile(r"\w@\w|[a-z][_#-]?\d{3}|^#?\d{5,}$")
+_WORDS = re.compile(r"[^\W_]+")
+
+
+class Particulars:
+    """A literal is particular if it picks out one or two values of an open-ended field. A prefix
+    that many values share is not, and nor is anything that the agent's instructions say."""
+
+    def __init__(self, trails: Iterable[CallTrail]) -> None:
+        self._trails = trails
+        self._values: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
+        """Field -> value -> the tasks in which it was seen."""
+        self._tools: set[str] = set()
+        self._instructions: str | None = None
+
+    def memorised(self, rule: Rule) -> str | None:
+        """The field in which the rule compares with an id or a name, if it does."""
+        for field, literal in condition(rule.when).literals_compared if rule.when else ():
+            if isinstance(literal, bool) or literal in (0, 1):
+                continue
+            # A pattern may list several names.
+            text = re.sub(r"\(\?\w*[:)]|\\[bsdwBSDW][+*?]?|[\\^$()]|\.[*+]", "", _text(literal))
+            for part in filter(_WORDS.search, text.split("|")):
+                if self._is_particular(field or "", part.strip(), isinstance(literal, str)):
+                    return field or "its condition"
+        return None
+
+    def _is_particular(self, field: str, literal: str, is_text: bool) -> bool:
+        if _spaced(literal) in self._read() or literal in self._tools:
+            return False
+        values = self._values.get(field, {})
+        matched = [
+            v for v in values if (_spaced(literal) in _spaced(v) if is_text else v == literal)
+        ]
+        if matched and not all(map(_is_prose, matched)):
+            return len(matched) <= 2 and (self._is_open(field) or _is_code(literal, is_text))
+        if not is_text:
+            return False
+        # Within a text, such as what the user said, it is whatever it is in the fields.
+        homes = [name for name, seen in self._values.items() if literal in seen]
+        return _is_code(literal, is_text) or (bool(homes) and all(map(self._is_open, homes)))
+
+    def _is_open(self, field: str) -> bool:
+        values = self._values[field]
+        if len(values) > CATEGORIES or _NAMING.search(field):
+            return True
+        # Most tasks bring a value of their own.
+        alone = sum(len(tasks) == 1 for tasks in values.values())
+        return alone >= 5 and 2 * alone > sum(map(len, values.values()))
+
+    def _read(self) -> str:
+        """The instructions. The history is read only once a rule has a literal."""
+        if self._instructions is None:
+            prompts: dict[str, set[str]] = defaultdict(set)
+            for trail in (trail for trail in self._trails if trail.scenes):
+                for entry in (*trail.scenes[-1].past, Entry(trail.scenes[-1].call)):
+                    if entry.by == "system":
+                        prompts[entry.text or ""].add(trail.task)
+                    elif entry.call:
+                        self._tools.add(entry.call["name"].casefold())
+                        for field, value in _fields([entry.call["args"], entry.value]):
+                            self._values[field][_text(value)].add(trail.task)
+            # A prompt that is made anew for each user holds that user's particulars.
+            shared = [
+                text for text, tasks in prompts.items() if len(tasks) > 1 or len(prompts) == 1
+            ]
+            self._instructions = _spaced(" ".join(shared).casefold())
+        return self._instructions
+
+
+def _fields(value: Any) -> Iterator[tuple[str, Any]]:
+    queue = [("", value)]
+    for field, each in queue:
+        if isinstance(each, dict):
+            queue.extend(each.items())
+        elif isinstance(each, list):
+            queue.extend((field, item) for item in each)
+        elif field and each is not None and not isinstance(each, bool):
+            yield field, each
+
+
+def _text(value: Any) -> str:
+    return str(comparable(value))[:200].casefold()
+
+
+def _spaced(text: str) -> str:
+    return f" {' '.join(_WORDS.findall(text))} "
+
+
+def _is_prose(value: str) -> bool:
+    return value.count(" ") > 4
+
+
+def _is_code(literal: str, is_text: bool) -> bool:
+    return is_text and bool(_CODE.search(literal))
