@@ -186,12 +186,13 @@ def share(runs: Iterable[tuple[str, bool]]) -> Share:
         hits[task] += hit
     if not (total := sizes.total()):
         return Share(value=0.0, low=0.0, high=1.0)
-    value, tasks = hits.total() / total, len(sizes)
-    spread = sum((hits[task] - value * size) ** 2 for task, size in sizes.items()) / total**2
-    if spread > 1e-12:
-        n = min(total, value * (1 - value) * (tasks - 1) / (spread * tasks))
-    else:  # Nothing shows how alike a task's runs are, so they are taken to be the same.
-        n = total**2 / sum(size**2 for size in sizes.values())
+    value = hits.total() / total
+    spread = sum((hits[task] - value * size) ** 2 for task, size in sizes.items())
+    seen = max(1.0, spread / (total * value * (1 - value))) if 0 < value < 1 else 0.0
+    # Few tasks cannot show how alike a task's runs are, so start from their being all the same.
+    same = sum(size**2 for size in sizes.values()) / total
+    telling = min(len(+hits), len(sizes - hits))
+    n = total * (telling + 1) / (telling * seen + same)
     centre = (value + _Z**2 / (2 * n)) / (1 + _Z**2 / n)
     half = _Z * sqrt(value * (1 - value) / n + _Z**2 / (4 * n**2)) / (1 + _Z**2 / n)
     low, high = max(0.0, centre - half), min(1.0, centre + half)

@@ -50,7 +50,7 @@ def describe_conversation(conversation: Conversation, chars: int, setting: bool 
         lines[at:at] = ["(The verdict is about the turn that starts here.)"] if at else []
     verdict = {True: "passed", False: "failed", None: "none"}[conversation.get("passed")]
     if comment := conversation.get("comment"):
-        verdict += f"\n<comment>{_cut(comment, max(width, chars // 10))}</comment>"
+        verdict += f"\n<comment>{cut(comment, max(width, chars // 10))}</comment>"
     return "\n".join(["<episode>", *opening, *lines, f"Verdict: {verdict}", "</episode>"])
 
 
@@ -68,7 +68,7 @@ def describe_setting(conversation: Conversation, chars: int) -> list[str]:
     lines = (
         ["<tools>", *(f"- {quoted(tool, width)}" for tool in tools), "</tools>"] if tools else []
     )
-    return [*lines, *([f"<system>{_cut(system, width)}</system>"] if system else [])]
+    return [*lines, *([f"<system>{cut(system, width)}</system>"] if system else [])]
 
 
 def sample_facts(conversation: Conversation, step: int) -> str:
@@ -87,14 +87,12 @@ def sample_facts(conversation: Conversation, step: int) -> str:
 def _event(event: Event, step: int | None, width: int) -> str:
     number = f"Step {step}. " if step else ""
     if event["type"] == "said":
-        return f"{number}<{event['by']}>{_cut(event['text'], width)}</{event['by']}>"
+        return f"{number}<{event['by']}>{cut(event['text'], width)}</{event['by']}>"
     fate = _FATES.get(event["status"], f" (the guard {event['status']} it)")
-    result = "(not kept)" if event["result"] is None else _cut(event["result"], width)
+    result = "(not kept)" if event["result"] is None else cut(event["result"], width)
     inline, blocks = _arguments(event)
-    parts = [f"{number}<call>{quoted(event['name'], 200)} {_cut(inline, width)}"]
-    parts += [
-        f"<text of {quoted(name, 80)}>\n{_cut(text, width)}\n</text>" for name, text in blocks
-    ]
+    parts = [f"{number}<call>{quoted(event['name'], 200)} {cut(inline, width)}"]
+    parts += [f"<text of {quoted(name, 80)}>\n{cut(text, width)}\n</text>" for name, text in blocks]
     return "\n".join(parts) + f"</call>{fate}\n<result>{result}</result>"
 
 
@@ -121,7 +119,7 @@ def _width(lengths: Sequence[int], room: int) -> int:
     return max([SHORTEST, *lengths])
 
 
-def _cut(text: str, width: int) -> str:
+def cut(text: str, width: int) -> str:
     if len(text) > width:
         head, tail = text[: width * 3 // 4], text[-(width // 4) :]
         text = f"{head} ({len(text) - len(head) - len(tail):,} characters are left out) {tail}"

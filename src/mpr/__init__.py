@@ -5,11 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from mpr.api import build_agent, evaluate, train
+    from mpr.backtesting import backtest
     from mpr.chat_agent import create_agent
     from mpr.environment import Environment, Observation
     from mpr.environments.checker import check_environment
     from mpr.environments.questions import QuestionFile
     from mpr.environments.tools import ToolEnvironment
+    from mpr.learning import learn
     from mpr.live.plain import check_call
     from mpr.memory.store.memory import RuleMemory
     from mpr.middleware import RuleMiddleware
@@ -23,11 +25,13 @@ __all__ = [
     "RuleMemory",
     "RuleMiddleware",
     "ToolEnvironment",
+    "backtest",
     "build_agent",
     "check_call",
     "check_environment",
     "create_agent",
     "evaluate",
+    "learn",
     "train",
 ]
 
@@ -40,11 +44,13 @@ _MODULES = {
     "RuleMemory": "mpr.memory.store.memory",
     "RuleMiddleware": "mpr.middleware",
     "ToolEnvironment": "mpr.environments.tools",
+    "backtest": "mpr.backtesting",
     "build_agent": "mpr.api",
     "check_call": "mpr.live.plain",
     "check_environment": "mpr.environments.checker",
     "create_agent": "mpr.chat_agent",
     "evaluate": "mpr.api",
+    "learn": "mpr.learning",
     "train": "mpr.api",
 }
 

@@ -95,9 +95,20 @@ def test_turns_that_passed_reject_and_retire_rules_that_would_block_them(tmp_pat
     shop.run(refund(900))
     shop.run(refund(600))
     assert [rule.status for rule in shop.rules.memory().rules()] == ["retired"]
-    shop.teach = lambda: lesson(forbid("action.args.amount > 100").model_dump())
+    shop.teach = lambda: lesson(forbid("action.args.amount in [300, 600]").model_dump())
     [decision] = shop.rules.feedback(shop.run(refund(300))["mpr_run_id"], passed=False)
-    assert decision["verdict"] == "rejected" and "Back-test" in decision["reason"]
+    assert decision["verdict"] == "rejected" and "do not outweigh" in decision["reason"]
+
+
+def test_one_wrong_verdict_does_not_retire_a_rule_that_has_caught_several(tmp_path):
+    shop = Shop(tmp_path, evaluator=audit)
+    for amount in (900, 900, 900, 600):
+        shop.run(refund(amount))
+    [rule] = shop.rules.memory().rules()
+    assert (rule.status, rule.approved, rule.record.failed_stopped) == ("advisory", False, 3)
+    shop.run(refund(700))
+    [rule] = shop.rules.memory().rules()
+    assert rule.status == "retired" and "3 of 3 failed runs and 2 of 2 passed" in rule.reason
 
 
 def test_each_turn_of_a_thread_is_judged_alone_but_knows_the_earlier_calls(tmp_path):

@@ -41,3 +41,7 @@ ReplyCache = Annotated[Path | None, Option(help="Keep replies here, so that a re
 Ray = Annotated[str | None, Option(help="Play the episodes on the Ray cluster at this address.")]
 Out = Annotated[Path | None, Option(help="The run's folder. Naming it again resumes the run.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
+Verdicts = Annotated[Path | None, Option(help="A CSV file with the columns id and passed.")]
+Score = Annotated[
+    str | None, Option(help="The feedback score that says which runs passed: NAME or 'NAME>=0.7'.")
+]

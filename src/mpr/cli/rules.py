@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from mpr.cli import rule_packs
+from mpr.cli import rule_packs, rule_tests
 from mpr.cli.output import print_json, print_table, say
 from mpr.cli.rule_options import (
     By,
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 app = typer.Typer(help="Read and edit the rules in a memory.", no_args_is_help=True)
 app.add_typer(rule_packs.app)
+app.add_typer(rule_tests.app)
 
 
 @app.command("list")

@@ -1,0 +1,1 @@
+"""Learning from many logged conversations at once. docs/learning.md describes the steps."""
