@@ -65,6 +65,7 @@ class TopLevel(BaseModel):
     chat_tools: str | None = None
     chat_evaluator: str | None = None
     chat_prompt: str | None = None
+    logs: Path | None = None
 
 
 class Table(ModelOptions):

@@ -47,6 +47,7 @@ from mpr.studio_forms import (
     read_size,
     with_profiles,
 )
+from mpr.studio_learning import StudioLearning
 
 RUNS = Path("runs")
 TASKS_OFFERED = 1000
@@ -66,6 +67,11 @@ async def training() -> Graph:
 async def chat() -> Graph:
     """Talk to an agent with tools, which learns rules from its failures."""
     return (await asyncio.to_thread(_studio)).chat
+
+
+async def learning() -> Graph:
+    """Learn rules from logs, and test them on those logs."""
+    return (await asyncio.to_thread(_studio)).learning
 
 
 @cache
@@ -102,6 +108,8 @@ class Studio:
             profile=lambda: getattr(get_runtime().context, "profile", DEFAULT_PROFILE),
             name="chat",
         )
+        form = with_profiles(ProfileForm, list(config.profiles))
+        self.learning = StudioLearning(self._profile, form, RUNS).graph
 
     def _chat_for(self, profile: str | None) -> ChatContext:
         with self._lock:

@@ -127,6 +127,8 @@ def test_a_capped_run_resumes_and_asks_nothing_twice(tmp_path):
     assert (len(teacher.prompts), rules.snapshot().version) == (5, version)
     with pytest.raises(InputError, match="other settings: logs"):
         mpr.learn(shop()[1:], teacher.model, rules, out=out)
+    with pytest.raises(InputError, match="plays no episodes"):
+        run("show", out)
 
 
 @pytest.mark.parametrize(

@@ -45,6 +45,10 @@ base_url = "{url}"
 model = "clerk"
 base_url = "{url}"
 chat_tools = "own_tools:TOOLS"
+
+[profiles.logs]
+logs = "log.jsonl"
+namespace = "logs"
 """
 OWN_TOOLS = """
 def refund(order: int, amount: int) -> str:
@@ -139,7 +143,7 @@ def test_the_forms_are_small_described_and_hold_no_address(server):
             assert 1 <= len(form["properties"]) <= 8
             assert all(field["description"] for field in form["properties"].values())
         profiles = schemas["context_schema"]["properties"]["profile"]["enum"]
-        assert profiles == ["default", "vault", "scripted", "shop", "own"]
+        assert profiles == ["default", "vault", "scripted", "shop", "own", "logs"]
         assert "127.0.0.1" not in json.dumps(schemas)
         if assistant["graph_id"] == "agent":
             tasks = schemas["input_schema"]["properties"]["task"]["enum"]
@@ -248,6 +252,16 @@ def test_in_the_shop_a_wrong_refund_becomes_a_rule_that_stops_the_next(server):
     assert "".join(text for text, _ in tokens) == f"Result: Not executed. {REFUND_RULE['text']}"
     state = server.client.threads.get_state(thread)["values"]
     assert len(state["messages"]) == 8 and "mpr_turn" not in state
+
+
+def test_learning_reads_the_logs_that_a_profile_names(server):
+    with pytest.raises(Exception, match="has no logs"):
+        server.run(server.thread(), "learning", input={}, context={"profile": "vault"})
+    shutil.copy(ROOT / "examples/logs/generated-shop.jsonl", server.folder / "log.jsonl")
+    thread, form = server.thread(), {"profile": "logs"}
+    server.run(thread, "learning", input={}, context=form, interrupt_before=["gate"])
+    report = server.run(thread, "learning")["values"]["report"]
+    assert len(report["rules"]) == len(server.memory("logs").rules()) == 3
 
 
 def test_chat_stops_before_the_guard_for_an_edit_a_question_and_a_fork(server):

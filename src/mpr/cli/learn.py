@@ -71,7 +71,6 @@ def learn(
     from mpr.models.budget import Budget
     from mpr.nodes.learning.context import Options
     from mpr.nodes.learning.survey import estimate
-    from mpr.runs.runner import default_folder
     from mpr.spec import models_from
 
     if policy and no_policy:
@@ -91,6 +90,8 @@ def learn(
         return
     context = replace(context, progress=note, workers=config.workers or context.workers)
     if chats:
+        from mpr.runs.runner import default_folder
+
         out = out or default_folder("learn")
         note(f"The model's replies are kept in {out}.")
     learned = run(context, out)

@@ -38,6 +38,11 @@ class Curve(NamedTuple):
 class RunView:
     def __init__(self, path: str | Path) -> None:
         self.run = Run(path)
+        if self.run.header["command"] == "learn":
+            raise InputError(
+                f"{path} is from `mpr learn`, which plays no episodes. Repeat that command with "
+                "this --out to see its report. events.jsonl holds its prompts and replies."
+            )
         self.name = one_line(self.run.path.resolve().name)
         self._uses: dict[str, tuple[Row, list[tuple[str, Use]]]] = {}
 
