@@ -86,7 +86,10 @@ def learn(
     context = prepare(read, store, options, "" if no_policy else policy, chats)
     note_problems(context.reading)
     if dry_run:
-        (print_json if json else _show_estimate)(estimate(context, bool(writers(models))))
+        planned = estimate(context, bool(writers(models)))
+        (print_json if json else _show_estimate)(planned)
+        if planned["groups"] and tools is None:
+            note("That counts every tool. Name those that write with --tools, for a closer figure.")
         return
     context = replace(context, progress=note, workers=config.workers or context.workers)
     if chats:
