@@ -27,6 +27,8 @@ class Index:
 
     rules: Sequence[StoredRule] = ()
     vectors: Mapping[str, Vector] = field(default_factory=dict)
+    fits: dict[str, Vector] = field(default_factory=dict)
+    """Each rule's score for the latest views, since a turn asks about the same ones again."""
 
     @cached_property
     def active(self) -> Rows:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import lru_cache
 
 from mpr.conversations.model import ToolCall
 from mpr.memory.recall.index import ANYTHING
@@ -114,6 +115,7 @@ def rule_lines(recalls: Iterable[Recall | None], rules: Mapping[str, Shown]) -> 
     return [rule_line(rules[id_]["text"]) for id_ in ids if id_ in rules]
 
 
+@lru_cache(maxsize=1024)
 def rule_line(text: str) -> str:
     return f"- {quoted(text)}"
 

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -47,13 +47,24 @@ class Entry:
         assert self.call is not None
         return {"name": self.call["name"], "args": self.call["args"]}
 
+    @cached_property
+    def arguments(self) -> Json:
+        """In the form in which two calls' arguments are compared."""
+        assert self.call is not None
+        return {_stem(name): comparable(value) for name, value in self.call["args"].items()}
+
+    @cached_property
+    def keys(self) -> frozenset[str]:
+        """Two calls that share none of these have no value in common."""
+        return frozenset(v if isinstance(v, str) else "" for v in self.arguments.values())
+
     def may_hold(self, word: str) -> bool:
         """A quick look at the raw text, which spares most results a closer one. JSON may spell
         other characters than these with escapes."""
-        return not _PLAIN.fullmatch(word) or word in self._folded
+        return not _PLAIN.fullmatch(word) or word in self.folded
 
     @cached_property
-    def _folded(self) -> str:
+    def folded(self) -> str:
         return (self.text or "").casefold().replace(",", "")
 
     @cached_property
@@ -135,12 +146,19 @@ def sources_of(value: Any, texts: Mapping[str, Sequence[Entry]]) -> list[str]:
     return [by for by in texts if any(by in found for found in each)] if all(each) else []
 
 
-def same_subject(earlier: ToolCall, call: ToolCall) -> bool:
+def handled(call: ToolCall, worked: Sequence[Entry]) -> list[str]:
+    """The tools that have worked on what this call is about."""
+    ours = Entry({**call, "status": "ok"})
+    keys = ours.keys
+    likely = [entry for entry in worked if not keys.isdisjoint(entry.keys)]
+    same = (entry for entry in likely if _same_subject(entry.arguments, ours.arguments))
+    return list(dict.fromkeys(entry.bare_item["name"] for entry in same))
+
+
+def _same_subject(theirs: Json, ours: Json) -> bool:
     """Whether two calls are about one thing: they agree on an argument, and they do not disagree
     on the first argument of either. Equal values alone are not enough: an amount of 5 is not
     customer 5."""
-    theirs = {_stem(name): comparable(value) for name, value in earlier["args"].items()}
-    ours = {_stem(name): comparable(value) for name, value in call["args"].items()}
     shared = theirs.keys() & ours.keys()
     if any(theirs[name] != ours[name] for name in shared & {*list(theirs)[:1], *list(ours)[:1]}):
         return False
@@ -174,7 +192,10 @@ def _stem(name: str) -> str:
 def _appears(phrase: str, entries: Sequence[Entry]) -> bool:
     words = set(phrase.split())
     longest = max(sorted(words), key=len)
-    likely = (entry for entry in entries if entry.may_hold(longest))
+    # Newest first, which is where a value most often comes from.
+    likely: Iterable[Entry] = reversed(entries)
+    if _PLAIN.fullmatch(longest):
+        likely = (entry for entry in likely if longest in entry.folded)
     return any(words <= e.words and (len(words) == 1 or phrase in e.phrase) for e in likely)
 
 

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from mpr.conversations.model import Conversation, ToolCall
-from mpr.memory.rules.past import Entry, kept, record_of, same_subject, sources_of
+from mpr.memory.rules.past import Entry, handled, kept, record_of, sources_of
 from mpr.memory.rules.words import mentions, words_of
 from mpr.records import Json
 from mpr.syntax import kind_of, tool_action
@@ -90,7 +90,8 @@ class Scene:
         return latest.text if latest else ""
 
     def _history(self) -> list[Json]:
-        return [entry.item if entry in self._kept else entry.bare_item for entry in self._worked]
+        known = self._kept
+        return [entry.item if entry in known else entry.bare_item for entry in self._worked]
 
     def _now(self) -> datetime:
         if self._time is None:
@@ -115,14 +116,11 @@ class Scene:
 
     def _repeats(self) -> int:
         name, args = self.name, self.call["args"]
-        return sum(each["name"] == name and each["args"] == args for each in self._tried)
+        return sum(1 for each in self._tried if each["name"] == name and each["args"] == args)
 
     def _named(self) -> list[str]:
         kinds = self.facts["action"]["kinds"]
         return [role for role in kinds if mentions(self.facts["task"], kinds[role])]
-
-    def _handled(self) -> list[str]:
-        return list({each["name"]: None for each in self._done if same_subject(each, self.call)})
 
 
 _ACTION: dict[str, Callable[[Scene], Any]] = {
@@ -135,7 +133,7 @@ _ACTION: dict[str, Callable[[Scene], Any]] = {
     "named": Scene._named,
     "repeats": Scene._repeats,
     "recent": lambda s: s.facts["action"]["repeats"] > 0,
-    "handled": Scene._handled,
+    "handled": lambda s: handled(s.call, s._worked),
     "seen": lambda s: (),
     "leads": lambda s: (),
 }

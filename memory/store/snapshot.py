@@ -20,6 +20,7 @@ Scored = list[tuple[StoredRule, float]]
 
 # Beside the cosine. Chosen on the tuning set of benchmarks/retrieval.py.
 _WORD_WEIGHT, _CUE_WEIGHT = 0.65, 0.45
+_VIEWS_KEPT = 64
 _UNHASHED = SIGNATURE | {"wins", "losses"}
 
 
@@ -74,6 +75,8 @@ class Snapshot:
     def __init__(self, encoder: Encoder, location: str = "") -> None:
         self.embedder = encoder.name
         self.executable: tuple[StoredRule, ...] = ()
+        self.asked: frozenset[str | None] = frozenset()
+        """The actions about which a rule asks a person, or once did."""
         self._encoder = encoder
         self._location = location
         self._rules: dict[str, StoredRule] = {}
@@ -122,14 +125,8 @@ class Snapshot:
         """The `k` active rules that best fit several views of a situation."""
         if k <= 0 or not views or not len(self._index.active):
             return []
-        fits = [
-            self._cosines(self._encoder.query, view)
-            + _WORD_WEIGHT * self._index.overlaps(view)
-            + _CUE_WEIGHT * self._index.familiarity(self._encoder.query(view))
-            for view in views
-        ]
         # A 3-norm: fitting one view well counts for more than fitting all of them vaguely.
-        fit = np.maximum(fits, 0)
+        fit = np.maximum([self._fit(view) for view in views], 0)
         return self._best(np.cbrt((fit * fit * fit).sum(axis=0)), self._index.active, k)
 
     def similar(self, text: str, k: int) -> Scored:
@@ -187,6 +184,7 @@ class Snapshot:
 
     def _add_revisions(self, revisions: Sequence[StoredRule]) -> None:
         self._history = dict(self._history) if revisions else self._history
+        self.asked |= {rule.action for rule in revisions if rule.effect == "ask"}
         for rule in revisions:
             self._history[rule.id] = (*self._history.get(rule.id, ()), rule)
             self._rules_sum += revision_hash(rule)
@@ -220,6 +218,17 @@ class Snapshot:
         if (outcomes := self._outcomes.get(id)) is None:
             return latest
         return latest.model_copy(update={"wins": outcomes[True], "losses": outcomes[False]})
+
+    def _fit(self, view: str) -> Vector:
+        if (fit := self._index.fits.get(view)) is None:
+            if len(self._index.fits) >= _VIEWS_KEPT:
+                self._index.fits.clear()
+            fit = self._index.fits[view] = (
+                self._cosines(self._encoder.query, view)
+                + _WORD_WEIGHT * self._index.overlaps(view)
+                + _CUE_WEIGHT * self._index.familiarity(self._encoder.query(view))
+            )
+        return fit
 
     def _cosines(self, encode: Callable[[str], Vector], text: str) -> Vector:
         self.check_embedder()

@@ -33,9 +33,10 @@ class Conversations:
 
     def claim(self, namespace: str, wanted: str | None) -> Path:
         """A new folder, named by the host's run id unless that is taken or unfit as a name."""
-        self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
-        day = self.root / key_of(namespace) / today().isoformat()
-        day.mkdir(parents=True, exist_ok=True)
+        day = self.root.joinpath(key_of(namespace), today().isoformat())
+        if not day.is_dir():
+            self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
+            day.mkdir(parents=True, exist_ok=True)
         if wanted and RUN_ID.fullmatch(wanted) and not self.recorded(namespace).path(wanted):
             with suppress(FileExistsError):
                 (day / wanted).mkdir()

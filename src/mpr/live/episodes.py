@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 
 from mpr.conversations.episodes import REPLY
 from mpr.conversations.model import Event, Tool, ToolCall
@@ -23,16 +24,16 @@ _SETTINGS = ON_REAL_TOOLS.as_json()
 
 
 def shadows(
-    turn: Turn, guard: CallGuard, past: Callable[[], Sequence[Entry]]
+    turn: Turn, guard: CallGuard, whole: Callable[[], Sequence[Entry]]
 ) -> dict[int, list[str]]:
     """By an event's number: the rules that would have blocked it, counted on the real values."""
-    entries = [Entry(event) for event in turn["events"]]
+    events, entries = turn["events"], cache(whole)
 
     def would_block(number: int, call: ToolCall) -> list[str]:
-        scene = Scene(call, lambda: [*past(), *entries[:number]])
+        scene = Scene(call, lambda: entries()[: number - len(events)])
         return [block.rejection()["rule"] or "" for block in guard.shadow(scene)]
 
-    own = list(enumerate(entries))[turn["own"] :]
+    own = enumerate(map(Entry, events[turn["own"] :]), turn["own"])
     return {number: would_block(number, entry.call) for number, entry in own if entry.call}
 
 
@@ -109,7 +110,7 @@ def _steps(turn: Turn, shadow: Mapping[int, list[str]]) -> list[Step]:
         )
         tries.clear()
 
-    for number, event in list(enumerate(turn["events"]))[turn["own"] :]:
+    for number, event in enumerate(turn["events"][turn["own"] :], turn["own"]):
         if event["type"] == "said":
             thought = event["text"] if event["by"] == "agent" else ""
         elif event["status"] != "postponed":

@@ -15,7 +15,7 @@ from mpr.live.turn import as_shown, own_calls
 from mpr.memory.store.snapshot import Snapshot
 from mpr.records import Episode
 from mpr.rule import digest
-from mpr.runs.journal import RunJournal, new_header
+from mpr.runs.journal import RunJournal, new_header, write_run
 from mpr.verdicts import Verdict
 
 
@@ -52,12 +52,15 @@ class Recorder:
         verdict = ending.verdict and ending.verdict._replace(
             comment=self.redactor.text(ending.verdict.comment)
         )
-        path = path or self.conversations.claim(turn["namespace"], ending.run_id)
+        again, path = (
+            path is not None,
+            path or self.conversations.claim(turn["namespace"], ending.run_id),
+        )
         tools: dict[str, Tool] = state.get("mpr_tools") or {}
         episode = episode_of(path.name, turn | {"events": events}, tools, shadow, snapshot)
         episode["stop"] = ending.stop or episode["stop"]
         episode = judged(episode, verdict) if verdict else episode
-        self._write_run(path, turn["namespace"], episode, snapshot)
+        self._write_run(path, turn["namespace"], episode, snapshot, again)
 
         thread = state.get("mpr_thread") or {}
         own = RecordedTurn(
@@ -83,13 +86,16 @@ class Recorder:
         return path, episode
 
     def _write_run(
-        self, path: Path, namespace: str, episode: Episode, snapshot: Snapshot | None
+        self, path: Path, namespace: str, episode: Episode, snapshot: Snapshot | None, again: bool
     ) -> None:
         identity = {"label": namespace, "actor": episode["actor"], "run": episode["id"]}
         header = new_header(ENVIRONMENT, identity, memory_version=episode["memory"])
         rules = snapshot.rules if snapshot else {}
         used = [rules[id_].model_dump(mode="json") for id_ in episode["rules"] if id_ in rules]
+        known = {"type": "rules", "version": episode["memory"], "revisions": used}
+        if not again:
+            return write_run(path, header, known, episode)
         with RunJournal(path, header, durably=False) as journal:
-            journal.append({"type": "rules", "version": episode["memory"], "revisions": used})
+            journal.append(known)
             journal.add_episode(episode)
             journal.append({"type": "end", "stop": ""})

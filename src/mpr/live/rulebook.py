@@ -14,8 +14,7 @@ from mpr.rule import StoredRule
 class Rulebook:
     def __init__(self, snapshot: Snapshot, challenge: bool) -> None:
         self.guard = CallGuard(snapshot.executable, challenge)
-        revisions = (each for id_ in snapshot.rules for each in snapshot.history(id_))
-        self._asked = {rule.action for rule in revisions if rule.effect == "ask"}
+        self._asked = snapshot.asked
         self._checked: set[frozenset[str]] = set()
         self._reported: set[str] = set()
 

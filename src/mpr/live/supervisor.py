@@ -4,7 +4,6 @@
 return an update to it. All are sync: from an event loop, call them through `offload`.
 """
 
-import threading
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -12,7 +11,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from cachetools import LRUCache
 from langchain_core.messages import SystemMessage, ToolMessage
 from langchain_core.messages import ToolCall as SentCall
 from langchain_core.tools import BaseTool
@@ -30,13 +28,13 @@ from mpr.live.host_facts import HostFacts, Wait
 from mpr.live.learner import Learner
 from mpr.live.messages import NOTE, answer_in, note_on, pending
 from mpr.live.options import Options
+from mpr.live.reader import Reader
 from mpr.live.recorder import Ending, Recorder
 from mpr.live.reporting import logged, report_held, report_learned
 from mpr.live.state import Checked, GuardState, State, Turn
 from mpr.live.tenants import Tenants
 from mpr.live.threads import Threads
 from mpr.memory.learning.outcomes import evidence_of
-from mpr.memory.rules.past import Entry
 from mpr.memory.store.memory import RuleMemory
 from mpr.models.chat import open_chat
 from mpr.models.wrapped import Model
@@ -70,15 +68,13 @@ class Supervisor:
         self._chat = None if model is None else open_chat(model)
         self._redactor = Redactor(options.redact)
         self._facts = HostFacts(options.facts)
-        self._threads = Threads()
+        self._read, self._threads = Reader(self._failed), Threads()
         self._recorder = Recorder(self.conversations, self._threads, self._redactor)
-        self._broken: LRUCache[str, Path] = LRUCache(1024)
-        self._lock = threading.Lock()
         self._next_expiry = 0.0
 
     def begin(self, state: State, context: Any, namespace: str | None = None) -> GuardState:
         # The namespace is kept in the state, since a resumed run loses its context.
-        now = turn.begin(state, namespace or self.tenants.of_request(context), self._failed)
+        now = turn.begin(state, namespace or self.tenants.of_request(context), self._read)
         return {"mpr_turn": now, "mpr_calls": [], "mpr_run_id": None}
 
     def guide(
@@ -94,13 +90,15 @@ class Supervisor:
         described = known
         with logged("describe the tools"):
             described = known | tools_of(tools)
-        now = turn.caught_up(state, self._turn(state, context), self._failed, described)
+        now = turn.caught_up(state, self._turn(state, context), self._read, described)
+        # Later in a turn, the check of a call has just read the rules.
+        fresh = None if now["asked"] else False
         if not now["asked"] and system is not None:
             now = _with_system(now, state, str(system.text))
         now |= {"asked": True, "actor": actor}
         gives_up = turn.rounds_with("refused", now) > self.options.max_refusals
         with logged("recall rules"):
-            snapshot, rulebook = self.tenants.rules(now["namespace"], fresh=False)
+            snapshot, rulebook = self.tenants.rules(now["namespace"], fresh)
             rulebook.warn_of_misfits(described)
             now = guidance.recalled(now, snapshot, self._redactor)
         update = GuardState(mpr_turn=now, mpr_calls=[])
@@ -120,7 +118,7 @@ class Supervisor:
         """Before each tool call. It may interrupt, to ask a person. `runtime` is the tool's.
         What a person answered in an `earlier` check of this call still stands."""
         context = getattr(runtime, "context", None)
-        now = turn.caught_up(state, self._turn(state, context), self._failed)
+        now = turn.caught_up(state, self._turn(state, context), self._read)
         message, batch = pending(state["messages"])
         call = ToolCall(
             type="call",
@@ -140,7 +138,7 @@ class Supervisor:
         if rulebook is not None:
             fate = checks.Check(
                 guard=rulebook.guard,
-                past=lambda: [*self._threads.past(state), *map(Entry, now["events"])],
+                past=lambda: self._threads.entries(state, now),
                 receive=lambda args: received(tool, args, runtime),
                 may_challenge=turn.rounds_with("challenged", now) <= self.options.max_refusals,
                 was_asked=earlier is None and rulebook.has_asked(call["name"]),
@@ -174,13 +172,13 @@ class Supervisor:
     def evaluate(self, state: State, context: Any, wait: Wait = run_coroutine) -> Verdict | None:
         if self.options.evaluator is None:
             return None
-        now = turn.caught_up(state, self._turn(state, context), self._failed)
+        now = turn.caught_up(state, self._turn(state, context), self._read)
         return evaluate(self.options.evaluator, turn.own_messages(state, now), wait)
 
     def finish(self, state: State, context: Any, ending: Ending, learn: bool = True) -> GuardState:
         """Record the turn. Unless `learn`, a failure is left to `reflect`, `distil` and `commit`.
         To drop the turn from its thread, as a retry does, apply only the update's `mpr_run_id`."""
-        now, run_id = turn.caught_up(state, self._turn(state, context), self._failed), None
+        now, run_id = turn.caught_up(state, self._turn(state, context), self._read), None
         namespace = now["namespace"]
         self.expire_if_due()
         with logged("record the run"):
@@ -202,9 +200,8 @@ class Supervisor:
         after all, its final record replaces this one."""
         with logged("record the run"):
             state = {**state, "mpr_calls": [*(state.get("mpr_calls") or ()), *last]}
-            now = turn.caught_up(state, self._turn(state, context), self._failed)
-            with self._lock:
-                self._broken[now["key"]] = self._record(state, now, ending)[0]
+            now = turn.caught_up(state, self._turn(state, context), self._read)
+            self._threads.broke_off(now, self._record(state, now, ending)[0])
 
     def reflect(self, namespace: str, run_id: str) -> Lesson | None:
         """None if there is no model to ask, or it failed. Feedback can still learn from the run."""
@@ -252,6 +249,7 @@ class Supervisor:
         self.conversations.purge(memory.namespace)
         memory.purge()
         self._threads.forget()
+        self._read.forget()
 
     def expire_if_due(self) -> None:
         if time.monotonic() >= self._next_expiry:
@@ -261,16 +259,16 @@ class Supervisor:
 
     def _turn(self, state: State, context: Any) -> Turn:
         # A hand-built graph has none, nor has a thread that was paused before we were added.
-        return turn.resumed(state, self._failed) or turn.before_calls(
-            state, self.tenants.of_request(context), self._failed
+        return turn.resumed(state, self._read) or turn.before_calls(
+            state, self.tenants.of_request(context), self._read
         )
 
     def _record(self, state: State, now: Turn, ending: Ending) -> tuple[Path, Episode]:
         snapshot, shadow = None, {}
         with logged("count what the rules would have blocked"):
             snapshot, rulebook = self.tenants.rules(now["namespace"], fresh=None)
-            shadow = shadows(now, rulebook.guard, lambda: self._threads.past(state))
-        earlier = self._broken.get(now["key"])
+            shadow = shadows(now, rulebook.guard, lambda: self._threads.entries(state, now))
+        earlier = self._threads.broken(now)
         return self._recorder.record(state, now, ending, shadow, snapshot, earlier)
 
     def _count(self, namespace: str, path: Path, episode: Episode) -> None:

@@ -4,12 +4,14 @@ import hashlib
 import json
 import threading
 from collections.abc import Iterator, Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 from uuid import uuid4
 
 from cachetools import LRUCache
 
 from mpr.conversations.model import Event
+from mpr.forks import renew_after_fork
 from mpr.live.state import State, Thread, Turn
 from mpr.memory.rules.past import KEPT_CHARS, Entry, kept
 from mpr.rule import digest
@@ -19,15 +21,54 @@ THREADS_KEPT, ENDINGS_KEPT = 128, 20_000
 _RECORDED = ("context", "rejection")
 
 
+class _Opening(NamedTuple):
+    """The events that came in with a turn's input, before its request."""
+
+    events: list[Event]
+    entries: list[Entry]
+    prints: list[tuple[int, str]]
+
+
 class Threads:
-    """Both caches only save work, so any process can take up any thread."""
+    """The caches only save work, so any process can take up any thread."""
 
     def __init__(self) -> None:
+        self.after_fork()
+        renew_after_fork(self)
+
+    def after_fork(self) -> None:
+        """The caches go too, since another thread may have been half-way through a change."""
         self._lock = threading.Lock()
         self._entries: LRUCache[str, tuple[Entry, ...]] = LRUCache(THREADS_KEPT)
         self._endings: LRUCache[tuple[str, str], str] = LRUCache(ENDINGS_KEPT)
+        self._openings: LRUCache[tuple[str, object], _Opening] = LRUCache(THREADS_KEPT)
+        self._broken: LRUCache[str, Path] = LRUCache(1024)
 
-    def past(self, state: State) -> tuple[Entry, ...]:
+    def entries(self, state: State, turn: Turn) -> list[Entry]:
+        """The whole conversation, which ends with the turn's events."""
+        opening = self._opening(turn).entries
+        return [*self._past(state), *opening, *map(Entry, turn["events"][len(opening) :])]
+
+    def _opening(self, turn: Turn) -> _Opening:
+        """With no checkpointer that is all the earlier turns, most of which the last turn had."""
+        events, empty = turn["events"][: turn["own"]], _Opening([], [], [])
+        if events and events[-1].get("by") == "system":
+            events.pop()  # The next turn has the system prompt in another place.
+        if not events:
+            return empty
+        key = turn["namespace"], events[0].get("message")
+        with self._lock:
+            old = self._openings.get(key, empty)
+        old = old if old.events == events[: len(old.events)] else empty
+        if not (new := events[len(old.events) :]):
+            return old
+        prints = _fingerprints(old.prints[-1][1] if old.prints else "", new, len(old.events))
+        opening = _Opening(events, [*old.entries, *map(Entry, new)], [*old.prints, *prints])
+        with self._lock:
+            self._openings[key] = opening
+        return opening
+
+    def _past(self, state: State) -> tuple[Entry, ...]:
         if not (thread := state.get("mpr_thread")):
             return ()
         with self._lock:
@@ -44,12 +85,23 @@ class Threads:
         """
         if thread := state.get("mpr_thread"):
             return thread["previous"], 0
-        prints = list(_fingerprints("", turn["events"][: turn["own"]]))
+        prints = self._opening(turn).prints
         with self._lock:
             for count, fingerprint in reversed(prints):
                 if run_id := self._endings.get((turn["namespace"], fingerprint)):
                     return run_id, count
         return None, 0
+
+    def ended(self, state: State, turn: Turn, run_id: str | None) -> str:
+        """Note which run the conversation has come to, and return its fingerprint."""
+        thread = state.get("mpr_thread")
+        opening = [] if thread else self._opening(turn).prints
+        count, last = opening[-1] if opening else (0, thread["fingerprint"] if thread else "")
+        last = [(count, last), *_fingerprints(last, turn["events"][count:])][-1][1]
+        if run_id:
+            with self._lock:
+                self._endings[turn["namespace"], last] = run_id
+        return last
 
     def after(self, state: State, turn: Turn, run_id: str | None) -> Thread:
         """The thread with one more turn. `run_id` is None if that could not be recorded."""
@@ -59,9 +111,6 @@ class Threads:
             for event in turn["events"]
         ]
         system = [event["text"] for event in events if event.get("by") == "system"]
-        fingerprint = old.get("fingerprint", "")
-        for _, fingerprint in _fingerprints(fingerprint, events):  # noqa: B007, B020
-            pass
         thread = Thread(
             key=uuid4().hex,
             turns=[*old.get("turns", ()), json.dumps(events)],
@@ -71,25 +120,30 @@ class Threads:
             tools=digest(state.get("mpr_tools", {})) if run_id else old.get("tools", ""),
             previous=run_id or old.get("previous"),
             gap=run_id is None,
-            fingerprint=fingerprint,
+            fingerprint=self.ended(state, turn, run_id),
         )
         with self._lock:
             known = self._entries.pop(old["key"], None) if old else None
-            if run_id:
-                self._endings[turn["namespace"], fingerprint] = run_id
             if thread["chars"] > KEPT_CHARS * 1.25:
                 return _compacted(thread)
             if known is not None:
                 self._entries[thread["key"]] = (*known, *map(Entry, events))
         return thread
 
+    def broke_off(self, turn: Turn, record: Path) -> None:
+        with self._lock:
+            self._broken[turn["key"]] = record
+
+    def broken(self, turn: Turn) -> Path | None:
+        """The record of this turn, if it had seemed to end before."""
+        with self._lock:
+            return self._broken.get(turn["key"])
+
     def forget(self) -> None:
         with self._lock:
             self._entries.clear()
             self._endings.clear()
-
-    def after_fork(self) -> None:
-        self._lock = threading.Lock()
+            self._openings.clear()
 
 
 def _compacted(thread: Thread) -> Thread:
@@ -108,9 +162,11 @@ def _chars(events: Sequence[Event]) -> int:
     return sum(len(event["result"] or "") for event in events if event["type"] == "call")
 
 
-def _fingerprints(before: str, events: Sequence[Event]) -> Iterator[tuple[int, str]]:
+def _fingerprints(
+    before: str, events: Sequence[Event], start: int = 0
+) -> Iterator[tuple[int, str]]:
     """For each start of the events: its length, and a hash of it that ignores system prompts."""
-    for count, event in enumerate(events, 1):
+    for count, event in enumerate(events, start + 1):
         if event["type"] == "said" and event["by"] == "system":
             continue
         what = event["text"] if event["type"] == "said" else f"{event['id']} {event['result']}"

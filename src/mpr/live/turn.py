@@ -8,14 +8,15 @@ from uuid import uuid4
 
 from langchain_core.messages import AIMessage, AnyMessage, ToolMessage
 
-from mpr.conversations.model import CallStatus, Event, FailureTest, Said, Tool, ToolCall, calls_in
-from mpr.live.messages import events_in, messages_of
+from mpr.conversations.model import CallStatus, Event, Said, Tool, ToolCall, calls_in
+from mpr.live.messages import messages_of
+from mpr.live.reader import Reader
 from mpr.live.state import Checked, State, Turn
 from mpr.records import Json
 from mpr.syntax import syntax_of
 
 
-def begin(state: State, namespace: str, failed: FailureTest) -> Turn:
+def begin(state: State, namespace: str, read: Reader) -> Turn:
     """A turn that an error or a pause left unfinished becomes the past of this one."""
     thread, unfinished = state.get("mpr_thread"), state.get("mpr_turn")
     turn = Turn(
@@ -32,43 +33,41 @@ def begin(state: State, namespace: str, failed: FailureTest) -> Turn:
         rules={},
     )
     if unfinished and "events" in unfinished:
-        turn = caught_up(state, unfinished, failed)
+        turn = caught_up(state, unfinished, read)
         turn |= {"key": uuid4().hex, "namespace": namespace, "began": time.time()}
         turn |= {"asked": False, "recalls": [], "rules": {}}
         events, earlier = turn["events"], len(unfinished["events"])
     else:
         events, earlier = [*_trimmed_by_first_release(state)], 0
-        events += events_in(_unread(state, turn), failed)
+        events += read(_unread(state, turn))
         turn["seen"] = state["messages"][-1].id if state["messages"] else None
-    asking = [i for i, e in enumerate(events) if e["type"] == "said" and e["by"] == "user"]
-    return turn | {"events": events, "own": max([earlier, *asking]) if asking else len(events)}
+    asking = (i for i in reversed(range(len(events))) if events[i].get("by") == "user")
+    return turn | {"events": events, "own": max(earlier, next(asking, len(events)))}
 
 
-def resumed(state: State, failed: FailureTest) -> Turn | None:
+def resumed(state: State, read: Reader) -> Turn | None:
     """The turn in the state, if there is one, in today's form."""
     turn: Any = state.get("mpr_turn")
     if not turn or "events" in turn:
         return cast(Turn | None, turn or None)
     recalls = [(0, recall) for _, recall in turn["recalls"]]
     kept: Any = {name: turn[name] for name in ("began", "actor", "rules")} | {"recalls": recalls}
-    return cast(Turn, before_calls(state, turn["namespace"], failed) | kept)
+    return cast(Turn, before_calls(state, turn["namespace"], read) | kept)
 
 
-def before_calls(state: State, namespace: str, failed: FailureTest) -> Turn:
+def before_calls(state: State, namespace: str, read: Reader) -> Turn:
     """For an agent whose turn we did not see begin: as it stood when the model last spoke."""
     messages = state["messages"]
     last = next((i for i in reversed(range(len(messages))) if messages[i].type == "ai"), None)
-    return begin({**state, "messages": messages[:last]}, namespace, failed) | {"asked": True}
+    return begin({**state, "messages": messages[:last]}, namespace, read) | {"asked": True}
 
 
-def caught_up(
-    state: State, turn: Turn, failed: FailureTest, tools: Mapping[str, Tool] = {}
-) -> Turn:
+def caught_up(state: State, turn: Turn, read: Reader, tools: Mapping[str, Tool] = {}) -> Turn:
     """The turn with all that has happened since it was last looked at."""
     messages: list[AnyMessage] = state["messages"]
     unread = _unread(state, turn)
-    new = events_in(unread, failed, tools)
-    events = turn["events"] if turn["asked"] else _reread(turn["events"], messages, failed, tools)
+    new = read(unread, tools)
+    events = turn["events"] if turn["asked"] else _reread(turn["events"], messages, read, tools)
     checked: list[Checked] = state.get("mpr_calls") or []
     shown = dict(turn["shown"])
     ours = next((m.id for m in unread if isinstance(m, AIMessage)), None) if turn["asked"] else None
@@ -88,7 +87,7 @@ def caught_up(
                 event = own
             elif ours is not None and event.get("message") == ours:
                 # It never reached the guard, so a person or other middleware wrote its answer.
-                event["status"] = "unanswered"
+                event = {**event, "status": "unanswered"}
         events.append(event)
     seen = messages[-1].id if messages else turn["seen"]
     return turn | {"events": events, "shown": shown, "seen": seen}
@@ -96,12 +95,11 @@ def caught_up(
 
 def as_shown(turn: Turn) -> list[Event]:
     """The events with each result as the model saw it: what was hidden from it stays hidden."""
-    return [
-        {**event, "result": turn["shown"][str(number)]}
-        if event["type"] == "call" and str(number) in turn["shown"]
-        else event
-        for number, event in enumerate(turn["events"])
-    ]
+    events = list(turn["events"])
+    for number, result in turn["shown"].items():
+        if (event := events[int(number)])["type"] == "call":
+            events[int(number)] = {**event, "result": result}
+    return events
 
 
 def own_calls(turn: Turn) -> list[ToolCall]:
@@ -129,6 +127,8 @@ def _find(messages: Sequence[AnyMessage], id: str | None) -> int | None:
 
 def _unread(state: State, turn: Turn) -> list[AnyMessage]:
     messages: list[AnyMessage] = state["messages"]
+    if not (turn["events"] or state.get("mpr_thread") or turn["seen"]):
+        return messages
     if (row := _find(messages, turn["seen"])) is not None:
         return messages[row + 1 :]
     thread = state.get("mpr_thread")
@@ -140,7 +140,7 @@ def _unread(state: State, turn: Turn) -> list[AnyMessage]:
 def _reread(
     events: list[Event],
     messages: Sequence[AnyMessage],
-    failed: FailureTest,
+    read: Reader,
     tools: Mapping[str, Tool],
 ) -> list[Event]:
     """The input is read before other middleware can trim it, and again after it could redact it.
@@ -148,7 +148,9 @@ def _reread(
     ids = {event.get("message") for event in events}
     recent = messages[-2 * len(events) - 8 :]
     wanted = [m for m in recent if m.id in ids or isinstance(m, ToolMessage)]
-    again = {_key(event): event for event in events_in(wanted, failed, tools)}
+    if (fresh := read(wanted, tools)) == events:
+        return events
+    again = {_key(event): event for event in fresh}
 
     def newer(old: Event) -> Event:
         new = again.get(_key(old), old)

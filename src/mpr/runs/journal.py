@@ -68,6 +68,19 @@ def _packages() -> dict[str, str]:
     return packages
 
 
+def write_run(path: Path, header: Header, rules: Json, episode: Episode) -> None:
+    """A finished run of one episode, into an empty folder that is the caller's alone.
+
+    It needs no lock and no drafts: the header comes last, and without it the folder is no run.
+    """
+    events = [rules, {"type": "episode", **row_of(episode)}, {"type": "end", "stop": ""}]
+    with _writing(path):
+        (path / EPISODES).mkdir()
+        episode_file(path, episode["id"]).write_bytes(_episode_lines(episode))
+        (path / EVENTS).write_bytes(b"".join(map(_line, events)))
+        write_whole(path / HEADER, json.dumps(header).encode())
+
+
 class RunJournal:
     """The one writer of a run folder. Opening a folder that holds the same run resumes it."""
 
@@ -80,7 +93,7 @@ class RunJournal:
         self._lock = FileLock(path / LOCK, thread_local=False)
         self._refuse_other_folder()
         try:
-            with self._writing():
+            with _writing(self.path):
                 (path / EPISODES).mkdir(parents=True, exist_ok=True)
                 self._acquire(wait)
                 if not (path / HEADER).exists():
@@ -126,11 +139,8 @@ class RunJournal:
 
     def add_episode(self, episode: Episode) -> None:
         """The steps go to a file of their own. The line in the event log then makes them count."""
-        fields: Json = dict(episode)
-        start = {"type": "start"} | {name: fields.pop(name) for name in _AT_START}
-        steps = [{"type": "step", **step} for step in fields.pop("steps")]
-        data = b"".join(map(_line, [start, *steps, {"type": "end", **fields}]))
-        with self._writing():
+        data = _episode_lines(episode)
+        with _writing(self.path):
             write_whole(episode_file(self.path, episode["id"]), data, durably=self._durably)
         self.append({"type": "episode", **row_of(episode)})
         self.on_episode(episode)
@@ -151,7 +161,7 @@ class RunJournal:
         self.append({"type": "commit", "key": key, **commit})
 
     def append(self, event: Json) -> None:
-        with self._writing(), (self.path / EVENTS).open("ab") as file:
+        with _writing(self.path), (self.path / EVENTS).open("ab") as file:
             # Whatever follows the last whole line was left by a crash or a full disk.
             file.truncate(self.run.read_bytes)
             file.write(_line(event))
@@ -185,15 +195,23 @@ class RunJournal:
                 "Repeat its settings to resume it, or use another --out."
             )
 
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise StorageError(
-                f"Cannot write to {self.path}: {error.strerror}. Finished episodes are safe. "
-                "Make room or mend the folder, then repeat the command."
-            ) from error
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StorageError(
+            f"Cannot write to {path}: {error.strerror}. Finished episodes are safe. "
+            "Make room or mend the folder, then repeat the command."
+        ) from error
+
+
+def _episode_lines(episode: Episode) -> bytes:
+    fields: Json = dict(episode)
+    start = {"type": "start"} | {name: fields.pop(name) for name in _AT_START}
+    steps = [{"type": "step", **step} for step in fields.pop("steps")]
+    return b"".join(map(_line, [start, *steps, {"type": "end", **fields}]))
 
 
 def _differences(old: Any, new: Any, name: str = "") -> Iterator[str]:
