@@ -94,7 +94,8 @@ class Recorder:
         used = [rules[id_].model_dump(mode="json") for id_ in episode["rules"] if id_ in rules]
         known = {"type": "rules", "version": episode["memory"], "revisions": used}
         if not again:
-            return write_run(path, header, known, episode)
+            write_run(path, header, known, episode)
+            return
         with RunJournal(path, header, durably=False) as journal:
             journal.append(known)
             journal.add_episode(episode)

@@ -30,7 +30,7 @@ from mpr.live.messages import NOTE, answer_in, note_on, pending
 from mpr.live.options import Options
 from mpr.live.reader import Reader
 from mpr.live.recorder import Ending, Recorder
-from mpr.live.reporting import logged, report_held, report_learned
+from mpr.live.reporting import log, logged, report_held, report_learned
 from mpr.live.state import Checked, GuardState, State, Turn
 from mpr.live.tenants import Tenants
 from mpr.live.threads import Threads
@@ -40,9 +40,14 @@ from mpr.models.chat import open_chat
 from mpr.models.wrapped import Model
 from mpr.records import Decision, Episode, Json, Lesson
 from mpr.rule import digest
+from mpr.runs.folder import Run
 from mpr.verdicts import Verdict
 
 GIVING_UP = "I could not complete this request, because the actions that I tried are not allowed."
+NOT_LEARNED = (
+    "The memory cannot be reached, so nothing is learned from the run %s. Its verdict is kept. "
+    "To learn from it later, give it to `feedback`."
+)
 EXPIRY_SECONDS = 3600
 
 
@@ -185,10 +190,11 @@ class Supervisor:
             path, episode = self._record(state, now, ending)
             run_id = path.name
             if episode["outcome"] != "lost":
-                self._count(namespace, path, episode)
+                self._count(namespace, episode)
             elif learn:
-                lesson = self.distil(namespace, run_id, self.reflect(namespace, run_id))
-                self.commit(namespace, run_id, lesson)
+                learns = self._chat is not None and self.tenants.answers(namespace)
+                lesson = self.reflect(namespace, run_id) if learns else None
+                self.commit(namespace, run_id, self.distil(namespace, run_id, lesson))
         thread = self._threads.after(state, now, run_id)
         update = GuardState(mpr_run_id=run_id, mpr_turn=None, mpr_thread=thread, mpr_calls=[])
         return update | {"mpr_exchanges": []} if state.get("mpr_exchanges") else update
@@ -211,7 +217,8 @@ class Supervisor:
         return None
 
     def distil(self, namespace: str, run_id: str, lesson: Lesson | None) -> Lesson | None:
-        if lesson is not None and (learner := self._learner(namespace)).writes_rules:
+        learner = self._learner(namespace)
+        if lesson is not None and learner.writes_rules and self.tenants.answers(namespace):
             with logged(f"learn from the run {run_id}"), detached():
                 return learner.distil(self.conversations.find(namespace, run_id), lesson)
         return lesson
@@ -220,7 +227,11 @@ class Supervisor:
         decisions: list[Decision] = []
         with logged(f"update the memory after the run {run_id}"):
             path = self.conversations.find(namespace, run_id)
-            decisions = self._learner(namespace).commit(path, lesson)
+            if self.tenants.answers(namespace):
+                decisions = self._learner(namespace).commit(path, lesson)
+            else:
+                self._note(namespace, Run(path).episode(run_id))
+                log.warning(NOT_LEARNED, run_id)
         report_learned(decisions, namespace, run_id)
         return decisions
 
@@ -271,17 +282,21 @@ class Supervisor:
         earlier = self._threads.broken(now)
         return self._recorder.record(state, now, ending, shadow, snapshot, earlier)
 
-    def _count(self, namespace: str, path: Path, episode: Episode) -> None:
+    def _count(self, namespace: str, episode: Episode) -> None:
         """A turn that did not fail gives evidence. Only a pass that a rule would have blocked
         needs the gate."""
-        memory, won = self.tenants.memory(namespace), episode["outcome"] == "won"
-        if won and any(step["shadow"] for step in episode["steps"]):
-            self.commit(namespace, path.name, None)
-        elif not memory.frozen:
+        if episode["outcome"] == "won" and any(step["shadow"] for step in episode["steps"]):
+            self.commit(namespace, episode["id"], None)
+        else:
+            with logged(f"update the memory after the run {episode['id']}"):
+                self._note(namespace, episode)
+
+    def _note(self, namespace: str, episode: Episode) -> None:
+        if not self.tenants.memory(namespace).frozen:
             # With no outcome, that a rule was recalled says nothing. That it blocked does.
-            evidence = [(id, e) for id, e in evidence_of(episode) if won or e.fired or e.shadow]
-            with logged(f"update the memory after the run {path.name}"):
-                self.tenants.note(namespace, evidence, self.conversations.root)
+            judged = episode["outcome"] != "unjudged"
+            evidence = [(id, e) for id, e in evidence_of(episode) if judged or e.fired or e.shadow]
+            self.tenants.note(namespace, evidence, self.conversations.root)
 
     def _learner(self, namespace: str) -> Learner:
         prompts = (self.options.reflector_prompt, self.options.distiller_prompt)

@@ -1,12 +1,13 @@
 """Which namespace a request belongs to, and that namespace's memory."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from mpr.errors import InputError, StorageError
+from mpr.errors import InputError, MprError, StorageError
 from mpr.live.options import Options
 from mpr.live.rulebook import Rulebook
 from mpr.memory.store.follower import MAX_STALE
@@ -60,6 +61,13 @@ class Tenants:
             rulebook = Rulebook(snapshot, self._challenge)
             self._books[memory] = snapshot.rules_version, rulebook
         return snapshot, rulebook
+
+    def answers(self, namespace: str) -> bool:
+        """Whether the memory can be read now. Learning waits long for one that cannot."""
+        memory = self.memory(namespace)
+        with suppress(MprError):
+            memory.current()
+        return memory.reachable
 
     def note(self, namespace: str, evidence: Sequence[tuple[str, Evidence]], spool: Path) -> None:
         self.memory(namespace).note(evidence, spool)

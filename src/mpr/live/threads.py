@@ -27,6 +27,12 @@ class _Opening(NamedTuple):
     events: list[Event]
     entries: list[Entry]
     prints: list[tuple[int, str]]
+    texts: list[str]
+    chars: int
+    """These two are as in a `Thread`."""
+
+
+_NO_OPENING = _Opening([], [], [], [], 0)
 
 
 class Threads:
@@ -51,19 +57,25 @@ class Threads:
 
     def _opening(self, turn: Turn) -> _Opening:
         """With no checkpointer that is all the earlier turns, most of which the last turn had."""
-        events, empty = turn["events"][: turn["own"]], _Opening([], [], [])
+        events = turn["events"][: turn["own"]]
         if events and events[-1].get("by") == "system":
             events.pop()  # The next turn has the system prompt in another place.
         if not events:
-            return empty
+            return _NO_OPENING
         key = turn["namespace"], events[0].get("message")
         with self._lock:
-            old = self._openings.get(key, empty)
-        old = old if old.events == events[: len(old.events)] else empty
+            old = self._openings.get(key, _NO_OPENING)
+        old = old if old.events == events[: len(old.events)] else _NO_OPENING
         if not (new := events[len(old.events) :]):
             return old
         prints = _fingerprints(old.prints[-1][1] if old.prints else "", new, len(old.events))
-        opening = _Opening(events, [*old.entries, *map(Entry, new)], [*old.prints, *prints])
+        opening = _Opening(
+            events,
+            [*old.entries, *map(Entry, new)],
+            [*old.prints, *prints],
+            [*old.texts, json.dumps(_for_rules(new))],
+            old.chars + _chars(new),
+        )
         with self._lock:
             self._openings[key] = opening
         return opening
@@ -92,38 +104,30 @@ class Threads:
                     return run_id, count
         return None, 0
 
-    def ended(self, state: State, turn: Turn, run_id: str | None) -> str:
-        """Note which run the conversation has come to, and return its fingerprint."""
-        thread = state.get("mpr_thread")
-        opening = [] if thread else self._opening(turn).prints
-        count, last = opening[-1] if opening else (0, thread["fingerprint"] if thread else "")
-        last = [(count, last), *_fingerprints(last, turn["events"][count:])][-1][1]
-        if run_id:
-            with self._lock:
-                self._endings[turn["namespace"], last] = run_id
-        return last
-
     def after(self, state: State, turn: Turn, run_id: str | None) -> Thread:
         """The thread with one more turn. `run_id` is None if that could not be recorded."""
         old: Any = state.get("mpr_thread") or {}
-        events: list[Any] = [
-            {name: value for name, value in event.items() if name not in _RECORDED}
-            for event in turn["events"]
-        ]
-        system = [event["text"] for event in events if event.get("by") == "system"]
+        opening = _NO_OPENING if old else self._opening(turn)
+        events = _for_rules(turn["events"][len(opening.events) :])
+        system = [e["text"] for e in turn["events"] if e["type"] == "said" and e["by"] == "system"]
+        fingerprint = opening.prints[-1][1] if opening.prints else old.get("fingerprint", "")
+        for _, fingerprint in _fingerprints(fingerprint, events):  # noqa: B007, B020
+            pass
         thread = Thread(
             key=uuid4().hex,
-            turns=[*old.get("turns", ()), json.dumps(events)],
-            chars=old.get("chars", 0) + _chars(events),
+            turns=[*old.get("turns", ()), *opening.texts, json.dumps(events)],
+            chars=old.get("chars", opening.chars) + _chars(events),
             seen=turn["seen"],
             system=digest(system[-1]) if system else old.get("system", ""),
             tools=digest(state.get("mpr_tools", {})) if run_id else old.get("tools", ""),
             previous=run_id or old.get("previous"),
             gap=run_id is None,
-            fingerprint=self.ended(state, turn, run_id),
+            fingerprint=fingerprint,
         )
         with self._lock:
             known = self._entries.pop(old["key"], None) if old else None
+            if run_id:
+                self._endings[turn["namespace"], fingerprint] = run_id
             if thread["chars"] > KEPT_CHARS * 1.25:
                 return _compacted(thread)
             if known is not None:
@@ -156,6 +160,10 @@ def _compacted(thread: Thread) -> Thread:
             entry.event["result"] = None
     texts = [json.dumps([entry.event for entry in turn]) for turn in turns]
     return thread | {"turns": texts, "chars": _chars([entry.event for entry in entries])}
+
+
+def _for_rules(events: Sequence[Event]) -> list[Any]:
+    return [{k: v for k, v in event.items() if k not in _RECORDED} for event in events]
 
 
 def _chars(events: Sequence[Event]) -> int:
