@@ -10,6 +10,7 @@ import argparse
 import json
 import multiprocessing
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -133,10 +134,10 @@ def filled(memory, rules=20):
 def turns(scratch, scale):
     cases = {"20 rules": (20, False), "1,000 rules": (1000, False), "an evaluator": (20, True)}
     workers = {"bare": Remote("bare", None)}
+    memories = {rules: filled(scratch / str(rules), rules) for rules in (20, 1000)}
     for case, (rules, judged) in cases.items():
-        shared = filled(scratch / case, rules)
         for kind in KINDS:
-            own = filled(scratch / f"{case} {kind}", rules) if judged else shared
+            own = shutil.copytree(memories[rules], scratch / f"{case} {kind}")
             workers[case, kind] = Remote(kind, own, judged)
     rounds = max(1, round((3 if load.IS_FIRST_RELEASE else 15) * scale))
     with started(workers):

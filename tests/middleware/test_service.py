@@ -1,0 +1,115 @@
+"""The middleware inside a service: outages, forks, many tenants and conversations sent again."""
+
+import gc
+import multiprocessing
+import signal
+import time
+
+import psutil
+import pytest
+from chroma_server import ChromaServer
+from forked import wait_for
+from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
+from middleware_shop import LIMIT, Shop, answers, forbid, refund
+
+from mpr.conversations.model import begins_with_error
+from mpr.conversations.recorded import read_turn
+from mpr.live import tenants
+from mpr.live.checks import UNREADABLE
+from mpr.live.messages import events_in
+from mpr.live.reader import Reader
+
+
+@pytest.fixture(scope="module")
+def chroma(tmp_path_factory):
+    running = ChromaServer(tmp_path_factory.mktemp("server"))
+    running.start()
+    yield running
+    running.kill()
+
+
+def test_a_failure_in_an_outage_keeps_its_verdict_and_teaches_later(chroma, tmp_path, caplog):
+    options = {"conversations": tmp_path, "evaluator": lambda messages: False}
+    shop = Shop(tmp_path, forbid("action.args.amount > 800"), memory=chroma.url, **options)
+    chroma.process.send_signal(signal.SIGSTOP)
+    try:
+        began = time.monotonic()
+        run_id = shop.run(refund(900), refund(600))["mpr_run_id"]
+        assert time.monotonic() - began < 15  # Waiting for the server would take 30 s.
+    finally:
+        chroma.process.send_signal(signal.SIGCONT)
+    assert shop.ran == [600] and not shop.studied
+    assert f"nothing is learned from the run {run_id}" in caplog.text
+    memory = shop.rules.memory()
+    assert [rule.losses for rule in memory.rules()] == [1]
+    shop.rules.feedback(run_id, passed=False)
+    assert LIMIT.text in [rule.text for rule in memory.rules()]
+    memory.close()
+
+
+def test_evicted_tenants_keep_no_socket(chroma, tmp_path, monkeypatch):
+    def sockets():
+        gc.collect()
+        return sum(c.raddr[1:] == (chroma.port,) for c in psutil.Process().net_connections())
+
+    monkeypatch.setattr(tenants, "MEMORIES_KEPT", 1)
+    before = sockets()
+    shop = Shop(tmp_path, memory=chroma.url, conversations=tmp_path, namespace=str)
+    for tenant in "abcd":
+        shop.run(refund(5), context=tenant)
+    assert shop.ran == [5] * 4
+    wait_for(lambda: sockets() <= before + 1, 30)
+
+
+def test_a_vanished_memory_refuses_calls(tmp_path):
+    shop = Shop(tmp_path, LIMIT, memory=tmp_path / "rules", max_stale=0)
+    shop.run(refund(5))
+    (tmp_path / "rules").rename(tmp_path / "away")
+    assert UNREADABLE in answers(shop.run(refund(6)))[0] and shop.ran == [5]
+
+
+def test_a_worker_forked_while_our_locks_are_held_finishes_its_turn(tmp_path):
+    shop = Shop(tmp_path, LIMIT)
+
+    def turn():
+        assert shop.run(refund(900))["mpr_run_id"] and not shop.ran
+
+    child, supervisor = (
+        multiprocessing.get_context("fork").Process(target=turn),
+        shop.rules.supervisor,
+    )
+    with supervisor._threads._lock, supervisor._read._lock:
+        child.start()
+    child.join(60)
+    child.kill()
+    assert child.exitcode == 0
+
+
+def test_a_conversation_sent_again_is_recorded_once_and_judged_as_it_now_stands(tmp_path):
+    shop = Shop(tmp_path, forbid("history.exists(h, h.args.order == action.args.order)"))
+    messages, previous = [], None
+    for order in range(8):
+        result = shop.run(refund(order + 1, order), say=[*messages, ("user", f"Order {order}.")])
+        recorded = read_turn(shop.rules.conversation(result["mpr_run_id"]))
+        assert recorded["previous"] == previous and len(recorded["events"]) == 4
+        messages, previous = result["messages"], result["mpr_run_id"]
+    shop.run(refund(50, order=2), say=[*messages, ("user", "Again.")])
+    assert 50 not in shop.ran
+    shop.run(refund(50, order=2), say=[*messages[:8], *messages[12:], ("user", "Again.")])
+    assert 50 in shop.ran
+
+
+def test_a_reading_is_reused_only_while_it_is_right():
+    read, messages = Reader(begins_with_error), []
+    for n in range(20):
+        call = {"name": "refund", "args": {"order": n}, "id": f"c{n}"}
+        for message in (
+            HumanMessage(f"Order {n}.", id=f"h{n}"),
+            AIMessage("", tool_calls=[call], id=f"a{n}"),
+            ToolMessage("Paid.", tool_call_id=f"c{n}", id=f"t{n}"),
+        ):
+            messages.append(message)
+            assert read(messages) == events_in(messages, begins_with_error)
+    assert read(messages)[1] is read(messages)[1]
+    messages[2].content = "Error: it was not paid."
+    assert read(messages)[1]["status"] == "failed"
