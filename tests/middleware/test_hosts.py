@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import operator
+from typing import Annotated, TypedDict
 from uuid import uuid4
 
 import pytest
@@ -172,3 +174,26 @@ def test_a_long_argument_is_cut_and_recorded_once(tmp_path, checkpointer):
         result["mpr_run_id"]
     )
     assert json.dumps(whole).count('"Hi."') == 3 and not whole["partial"]
+
+
+def test_a_graph_that_only_appends_its_messages_is_guarded(tmp_path):
+    class Appended(TypedDict):
+        messages: Annotated[list, operator.add]
+
+    def pay(order: int) -> str:
+        """Pay back."""
+        return "Paid."
+
+    rules = Shop(tmp_path, forbid("action.repeats != 1 || size(said) != 1", "pay")).rules
+    builder = StateGraph(Appended)
+    builder.add_node("tools", ToolNode([pay], wrap_tool_call=rules.wrap_tool_call))
+    graph = builder.add_edge(START, "tools").compile()
+
+    def paying(id):
+        return AIMessage("", tool_calls=[{"name": "pay", "args": {"order": 1}, "id": id}])
+
+    paid = {"role": "tool", "content": "Paid.", "tool_call_id": "a"}
+    once = graph.invoke({"messages": [("user", "Pay."), paying("a"), paid, paying("b")]})
+    assert once["messages"][-1].text == "Paid."
+    never = graph.invoke({"messages": [("user", "Pay."), paying("a")]})
+    assert never["messages"][-1].status == "error"

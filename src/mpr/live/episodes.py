@@ -59,7 +59,7 @@ def episode_of(
         actor=turn["actor"],
         environment=ENVIRONMENT,
         settings=_SETTINGS,
-        memory=snapshot.version if snapshot else None,
+        memory=snapshot.rules_version if snapshot else None,
         start=Seen(text=request, task=request, tools=roles),
         steps=steps,
         unfinished=[],

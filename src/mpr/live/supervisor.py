@@ -158,9 +158,9 @@ class Supervisor:
         return checked if edited is None else checked | {"edited": edited}
 
     def may_ask(self, namespace: str, tool: str) -> bool:
-        """Whether `check` may interrupt for a call of this tool."""
+        """Whether `check` may interrupt for a call of this tool, by the rules that it last read."""
         with logged("read the rules"):
-            return self.tenants.rules(namespace, fresh=True)[1].has_asked(tool)
+            return self.tenants.rules(namespace, fresh=None)[1].has_asked(tool)
         return True
 
     def answered(self, checked: Checked, result: Any) -> Checked:

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from langchain_core.messages import ToolMessage
+from langchain_core.messages import BaseMessage, ToolMessage, convert_to_messages
 from langgraph.errors import GraphBubbleUp, ParentCommand
 from langgraph.prebuilt.tool_node import ToolCallRequest
 from langgraph.types import Command
@@ -144,4 +144,12 @@ def _state_of(request: ToolCallRequest) -> State:
             "The rules cannot see the conversation, so no tool may run. Keep the graph's "
             "messages under the state key `messages`."
         )
-    return state
+    return state if state.get("mpr_turn") else {**state, "messages": _named(state["messages"])}
+
+
+def _named(messages: list[Any]) -> list[BaseMessage]:
+    """A reducer other than `add_messages` leaves tuples and dicts as they are, and gives no ids."""
+    return [
+        message if message.id else message.model_copy(update={"id": f"message-{number}"})
+        for number, message in enumerate(convert_to_messages(messages))
+    ]
