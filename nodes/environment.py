@@ -1,5 +1,6 @@
 """The two nodes that touch the environment: `reset` and `step`."""
 
+import re
 import time
 from difflib import get_close_matches
 from uuid import uuid4
@@ -117,8 +118,9 @@ def _known_task(task: str | None, context: Context) -> str:
     if task is None or task in context.task_ids:
         return context.task_ids[0] if task is None else task
     containing = [known for known in context.task_ids if task in known]
-    # A guess at what was meant is harmless only where playing is.
-    if len(containing) == 1 and context.traits.replay_safe:
+    # With real tools, `ticket-1` must not play `ticket-17`. A part must be whole words there.
+    whole = re.compile(rf"(?<![^\W_]){re.escape(task)}(?![^\W_])")
+    if len(containing) == 1 and (context.traits.replay_safe or whole.search(containing[0])):
         return containing[0]
     close = containing or get_close_matches(task, context.task_ids) or context.task_ids
     raise InputError(

@@ -239,6 +239,8 @@ def test_with_real_tools_a_part_of_an_id_is_not_guessed_at():
     environment = mpr.ToolEnvironment([], {"ticket-17": "Refund."}, lambda *_: True)
     with pytest.raises(InputError, match="Try one of: ticket-17"):
         mpr.build_agent(environment, "lexical").invoke({"task": "ticket-1"})
+    agent = mpr.build_agent(environment, ScriptedModel(reply=lambda _: "Action: finish {}"))
+    assert agent.invoke({"task": "17"})["task"] == "ticket-17"
 
 
 def overpaying_model(distiller_prompts):

@@ -1,15 +1,13 @@
 """`mpr.create_agent`: its guard, its learning and its retries. Models here are scripted."""
 
 import asyncio
-import runpy
 
 import pytest
-from chatting import LESSON, RULE, calling, clerk, learned
+from chatting import LESSON, RULE, calling, learned
 from fake_embeddings import WordEmbeddings
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import Command
-from places import ROOT
-from scripted import ScriptedModel, ScriptedServer, in_turn
+from scripted import ScriptedModel, in_turn
 
 import mpr
 from mpr.runs.folder import Run
@@ -186,15 +184,3 @@ def test_a_new_message_at_a_stop_leaves_no_call_without_a_result_in_the_prompt(d
     agent.invoke({"messages": "Never mind."}, THREAD)
     assert [each.type for each in desk.prompts[-1]][-3:] == ["ai", "tool", "human"]
     assert not desk.paid
-
-
-def test_the_readmes_snippet_learns_a_rule_from_feedback(tmp_path, monkeypatch):
-    path = ROOT / "examples/chat_agent.py"
-    assert sum(bool(line) for line in path.read_text().splitlines()) <= 10
-    monkeypatch.chdir(tmp_path)
-    with ScriptedServer(clerk) as server:
-        monkeypatch.setenv("OPENAI_BASE_URL", server.url)
-        monkeypatch.setenv("OPENAI_API_KEY", "scripted")
-        ran = runpy.run_path(str(path))
-    assert ran["run"]["messages"][2].text == "Refunded $900 on order 7."
-    assert [rule.when for rule in ran["agent"].memory().rules()] == [RULE["when"]]

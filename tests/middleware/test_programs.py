@@ -7,15 +7,17 @@ import sys
 from contextlib import closing
 from pathlib import Path
 
-from middleware_snippet import ADVICE, ROOT, run_snippet
+import pytest
+from middleware_snippet import ADVICE, ROOT, run_snippet, snippets
 from typer.testing import CliRunner
 
 from mpr.cli import app
 from mpr.middleware import RuleMiddleware
 
 
-def test_the_snippet_runs_as_written(tmp_path):
-    assert run_snippet(tmp_path) == [ADVICE]
+@pytest.mark.parametrize("snippet", snippets(), ids=["graph", "middleware"])
+def test_the_readmes_snippet_runs_as_written(tmp_path, snippet):
+    assert run_snippet(tmp_path, snippet) == [ADVICE]
 
 
 def test_a_wrong_refund_is_made_once_and_then_blocked_in_a_new_process(tmp_path, monkeypatch):

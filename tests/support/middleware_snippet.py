@@ -19,17 +19,17 @@ ADVICE = "Ask a manager before a large refund."
 OWN = ("nodes", "graphs", "memory")
 
 
-def snippet():
-    return re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
+def snippets():
+    return re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
 
 
-def run_snippet(project):
-    assert len(snippet().splitlines()) <= 10
+def run_snippet(project, snippet):
+    assert len(snippet.splitlines()) <= 10
     for name in OWN:
         (project / name).mkdir()
         (project / name / "__init__.py").write_text("OWNER = 'host'\n")
     own = "".join(f"import {name}\nassert {name}.OWNER == 'host'\n" for name in OWN)
-    (project / "app.py").write_text(snippet() + own)
+    (project / "app.py").write_text(snippet + own)
     reflection = {"step": 1, "cause": "It agreed to a large refund.", "lesson": ADVICE}
     replies = "I will refund it.", json.dumps(reflection), json.dumps({"edits": [{"text": ADVICE}]})
     with ScriptedServer(in_turn(*replies)) as server:
@@ -41,5 +41,5 @@ def run_snippet(project):
 
 
 if __name__ == "__main__":
-    assert run_snippet(Path(sys.argv[1])) == [ADVICE]
+    assert run_snippet(Path(sys.argv[1]), snippets()[0]) == [ADVICE]
     print("The snippet ran and learned its rule.")
