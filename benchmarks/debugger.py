@@ -15,6 +15,7 @@ import tempfile
 import time
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 ATTEMPTS = 5
 
@@ -40,6 +41,12 @@ def write_run(folder: Path, episodes: int) -> Path:
     return path
 
 
+async def drawn(app: Any) -> None:
+    done = asyncio.Event()
+    app.screen.call_after_refresh(done.set)
+    await done.wait()
+
+
 async def measure(path: Path, began: float) -> None:
     """In a new process, so that starting Python and importing count."""
     from mpr.process import collect_less_often
@@ -51,13 +58,8 @@ async def measure(path: Path, began: float) -> None:
 
     app = Debugger(RunView(path))
 
-    async def drawn() -> None:
-        done = asyncio.Event()
-        app.screen.call_after_refresh(done.set)
-        await done.wait()
-
     async with app.run_test(size=(120, 40)) as pilot:
-        await drawn()
+        await drawn(app)
         print(f"open, from the start of the process: {time.time() - began:.2f} s")
         for name, key in (("next task", "down"), ("next step", "l"), ("next episode", "L")):
             if key == "l":
@@ -67,7 +69,7 @@ async def measure(path: Path, began: float) -> None:
             for _ in range(20):
                 start = time.process_time()
                 await pilot.press(key)
-                await drawn()
+                await drawn(app)
                 times.append(1000 * (time.process_time() - start))
             print(f"{name}: median {statistics.median(times):.0f} ms, worst {max(times):.0f} ms")
 

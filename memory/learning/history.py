@@ -106,6 +106,13 @@ class Backtest:
                 if block := blocks(rule, scene):
                     self.blocks[id].append(self._blocked(id, trail, scene, block))
 
+    def mark(self, id: str, mark: Mark) -> None:
+        """Count a mark that was made after the test."""
+        for each in self.blocks[id]:
+            if (each["conversation"], each["call"]) == (mark.conversation, mark.call):
+                each["mark"] = mark.right
+                each["counts"] = _counts(each["status"], each["passed"], mark.right)
+
     def stopped(self, *ids: str) -> set[str]:
         """The runs in which any of these rules has a block that counts."""
         return {each["conversation"] for id in ids for each in self.blocks[id] if each["counts"]}
@@ -135,8 +142,6 @@ class Backtest:
 
     def _blocked(self, id: str, trail: CallTrail, scene: Scene, block: Block) -> BlockedCall:
         mark = self._marks.get((id, trail.episode, scene.call["id"]))
-        # A person's word outranks the verdict, which is about the whole run and may be wrong.
-        overruled = mark is not None and mark == trail.passed
         return BlockedCall(
             conversation=trail.episode,
             call=scene.call["id"],
@@ -146,10 +151,15 @@ class Backtest:
             status=scene.call["status"],
             passed=trail.passed,
             mark=mark,
-            counts=scene.call["status"] == "ok" and trail.passed is not None and not overruled,
+            counts=_counts(scene.call["status"], trail.passed, mark),
             unevaluated=None if block.unknown is None else block.unknown.reason,
             facts=block.facts,
         )
+
+
+def _counts(status: CallStatus, passed: bool | None, mark: bool | None) -> bool:
+    # A person's word outranks the verdict, which is about the whole run and may be wrong.
+    return status == "ok" and passed is not None and mark != passed
 
 
 def backtest(

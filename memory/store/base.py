@@ -13,7 +13,7 @@ from platformdirs import user_state_path
 from mpr.errors import InputError, StorageError
 from mpr.forks import renew_after_fork
 from mpr.memory.recall.embedding import Encoder, Vector, default_embeddings
-from mpr.memory.store.chroma import Tables, key_of
+from mpr.memory.store.chroma import Tables
 from mpr.memory.store.folder import Folder
 from mpr.memory.store.follower import MAX_STALE, Follower
 from mpr.memory.store.replica import Replica
@@ -21,7 +21,7 @@ from mpr.memory.store.server import Server
 from mpr.memory.store.snapshot import Batch, Snapshot, now
 from mpr.memory.store.spool import Folding, Spool
 from mpr.memory.store.worker import finish
-from mpr.rule import Evidence, StoredRule
+from mpr.rule import Evidence, StoredRule, key_of
 
 
 class Store:

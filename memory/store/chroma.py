@@ -16,7 +16,7 @@ from mpr.memory.recall.embedding import Vector
 from mpr.memory.store.formats import check_format, decode, encode, format_for
 from mpr.memory.store.place import Cursor, Update, Work
 from mpr.memory.store.snapshot import Batch, other_embedder
-from mpr.rule import digest
+from mpr.rule import digest, key_of
 from mpr.text import printable
 
 if TYPE_CHECKING:
@@ -43,11 +43,6 @@ def client_settings(api: str) -> Any:
         chroma_server_http_port=None,
         chroma_client_auth_provider=None,
     )
-
-
-def key_of(namespace: str) -> str:
-    """Any namespace as a name that Chroma and every file system accept."""
-    return digest(namespace)[:24]
 
 
 class Tables:

@@ -16,7 +16,7 @@ from typing import Any
 
 from mpr.errors import InputError, MprError, StorageError
 from mpr.files import write_whole
-from mpr.memory.store.chroma import Tables, client_settings, key_of
+from mpr.memory.store.chroma import Tables, client_settings
 from mpr.memory.store.delegate import with_chroma
 from mpr.memory.store.formats import check_format, format_for
 from mpr.memory.store.place import Cursor, Update, Work
@@ -30,6 +30,7 @@ from mpr.memory.store.undo import (
     remove_store,
     store_files,
 )
+from mpr.rule import key_of
 from mpr.text import one_line
 
 LOCK_SECONDS = 120

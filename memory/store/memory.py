@@ -104,7 +104,7 @@ class RuleMemory(Store):
                 if (old.conversation, old.call) == (conversation, call) and old.at >= at:
                     later = datetime.fromisoformat(old.at) + timedelta(microseconds=1)
                     at = later.isoformat(timespec="microseconds")
-            mark = Mark(conversation=conversation, call=call, right=right, by=_who(by), at=at)
+            mark = Mark(conversation=conversation, call=call, right=right, by=who(by), at=at)
             self._append(Batch(marks=[(id, mark)]))
         return mark
 
@@ -170,7 +170,7 @@ class RuleMemory(Store):
 
     def _decide(self, revisions: Sequence[StoredRule], by: str | None) -> list[StoredRule]:
         """Sign and write revisions. One that is stored already keeps its first signature."""
-        signature = {"by": _who(by), "at": now("seconds")}
+        signature = {"by": who(by), "at": now("seconds")}
         after = self._append(Batch([rule.model_copy(update=signature) for rule in revisions]))
         return [after.rules[rule.id] for rule in revisions]
 
@@ -181,7 +181,7 @@ def _checked(path: str | Path | Pack, vocabulary: Vocabulary | None) -> Pack:
     return pack
 
 
-def _who(by: str | None) -> str:
+def who(by: str | None) -> str:
     if by is None:
         try:
             return getpass.getuser()

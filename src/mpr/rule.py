@@ -198,5 +198,10 @@ def rule_id(rule: Rule) -> str:
     return "r" + digest([rule.effect, *what])[:8]
 
 
+def key_of(namespace: str) -> str:
+    """Any namespace as a name that Chroma and every file system accept."""
+    return digest(namespace)[:24]
+
+
 def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()

@@ -1,7 +1,17 @@
 import shutil
 
 import pytest
-from debugged import LEARNED, SHOWN, HostileVault, cli, conversation, recorded, trained
+from debugged import (
+    HOSTILE,
+    LEARNED,
+    SHOWN,
+    HostileVault,
+    cli,
+    conversation,
+    logged,
+    recorded,
+    trained,
+)
 from playwright.sync_api import expect, sync_playwright
 
 from mpr.errors import InputError
@@ -26,8 +36,8 @@ def open_report(browser):
     page.on("dialog", lambda dialog: (events.append(dialog.message), dialog.dismiss()))
     page.on("request", lambda request: events.append(request.url))
 
-    def open_(run):
-        cli("report", run)
+    def open_(run, *flags):
+        cli("report", run, *flags)
         opened.append(run.with_suffix(".html").as_uri())
         page.goto(opened[-1])
         return page
@@ -105,6 +115,21 @@ def test_a_turn_of_the_middleware_has_a_report(open_report, tmp_path):
     page.click("nav >> text=Episodes")
     expect(page.locator("#page")).to_contain_text("action.args.amount = 900")
     expect(page.locator("#tasks a")).to_have_text("1 ?")
+
+
+def test_conversations_are_filtered_read_and_reviewed_as_text(open_report, tmp_path):
+    log, memory = logged(tmp_path, request=f"Refund it. {HOSTILE}")
+    page = open_report(log, "--memory", memory)
+    expect(page.locator("#chat")).to_contain_text(SHOWN)
+    page.select_option("#verdict", "failed")
+    expect(page.locator("#rows a")).to_have_count(1)
+    page.fill("#search", "no such word")
+    expect(page.locator("#rows a")).to_have_count(0)
+    page.click("nav >> text=Review")
+    expect(page.locator("#rule")).to_contain_text("1 of 1 failed run")
+    page.locator("#rule a", has_text="amount=600").click()
+    expect(page.locator("#chat .here")).to_contain_text("would stop")
+    assert (page.locator("img").count(), page.locator("script").count()) == (0, 2)
 
 
 def test_a_report_overwrites_only_html(tmp_path):

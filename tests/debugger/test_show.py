@@ -122,6 +122,7 @@ def test_bad_input_names_the_fix(run, arguments, message):
 def test_reading_imports_neither_langgraph_nor_chroma():
     code = (
         "import sys, mpr.cli, mpr.debugger.app, mpr.debugger.report, mpr.debugger.plain\n"
+        "import mpr.debugger.conversations.app, mpr.debugger.opening\n"
         "print([m for m in ('langgraph', 'langchain_core', 'chromadb') if m in sys.modules])"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"

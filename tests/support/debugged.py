@@ -12,6 +12,7 @@ from vault import Vault, Visit
 import mpr
 from mpr import Rule, RuleMemory
 from mpr.cli import app
+from mpr.rule import StoredRule, rule_id
 from mpr.runs.journal import RunJournal, new_header
 
 HOSTILE = "<img src=x onerror=alert(1)></script><!-- [bold red]x[/] [/nope] \x1b]0;pwned\x07\x1b[2J"
@@ -124,3 +125,34 @@ def conversation(folder):
     """A turn as the middleware records it: a refused call, one that ran, and no verdict yet."""
     shop = Shop(folder, LIMIT)
     return shop.rules.conversation(shop.run(refund(900), refund(100))["mpr_run_id"])
+
+
+def awaiting(location, rule, **fields):
+    """A memory with one rule, as learning leaves it. Gives the rule's id."""
+    learned = {"id": rule_id(rule), "source": "model", "status": "advisory"}
+    stored = StoredRule(**rule.model_dump(), **learned, **fields)
+    RuleMemory(location, embeddings=WordEmbeddings()).write([stored])
+    return stored.id
+
+
+def logged(folder, request="Refund my order."):
+    """A log of three refunds, and a memory whose rule would have stopped the first two."""
+
+    def talk(id_, amount, day, result, **verdict):
+        call = {"id": "c1", "name": "refund", "args": {"order": 1, "amount": amount}}
+        messages = [
+            {"role": "system", "content": "Be brief."},
+            {"role": "user", "content": request},
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+            *[{"role": "tool", "tool_call_id": "c1", "content": result}] * bool(result),
+        ]
+        return json.dumps({"id": id_, "messages": messages, "time": f"2025-01-{day}", **verdict})
+
+    lines = [
+        talk("big", 900, "01", json.dumps({"paid": "José"}), passed=False, comment="Too much."),
+        talk("fair", 600, "02", "Paid. " * 100 + "Finally.", passed=True),
+        talk("small", 50, "03", None),
+    ]
+    (folder / "log.jsonl").write_text("\n".join(lines))
+    awaiting(folder / "memory", LIMIT, origin=("big",))
+    return folder / "log.jsonl", folder / "memory"

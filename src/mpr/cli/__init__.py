@@ -5,7 +5,7 @@ from io import TextIOWrapper
 
 import typer
 
-from mpr.cli import data, demo, doctor, experiment, learn, play, rules, view
+from mpr.cli import data, demo, doctor, experiment, feedback, learn, play, replay, rules, view
 from mpr.cli.output import note
 from mpr.errors import InputError, MprError
 from mpr.process import collect_less_often
@@ -22,7 +22,9 @@ app.command()(play.train)
 app.command("eval")(play.evaluate)
 app.command()(learn.learn)
 app.add_typer(rules.app, name="rules")
+app.command()(feedback.feedback)
 app.add_typer(view.app)
+app.add_typer(replay.app)
 app.add_typer(experiment.app)
 app.add_typer(data.app, name="data")
 app.command()(doctor.doctor)

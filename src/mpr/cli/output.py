@@ -23,6 +23,12 @@ def note(message: str) -> None:
     err.print(printable(message), soft_wrap=True)
 
 
+def print_lines(lines: Iterable[str]) -> None:
+    # The views have already spelled out control characters, and Rich is slow on long output.
+    for each in lines:
+        print(each)
+
+
 def print_json(value: Any) -> None:
     print(json.dumps(value, indent=2))
 

@@ -81,6 +81,19 @@ def calls_in(events: list[Event]) -> list[ToolCall]:
     return [event for event in events if event["type"] == "call"]
 
 
+def request_of(conversation: Conversation) -> str:
+    """The user's first message."""
+    said = (e["text"] for e in conversation["events"] if e["type"] == "said" and e["by"] == "user")
+    return next(said, "")
+
+
+def searched(event: Event) -> str:
+    """What a search reads of it. A system message is in every conversation, and would match all."""
+    if event["type"] == "said":
+        return "" if event["by"] == "system" else event["text"]
+    return f"{event['name']} {event['args']} {event['result'] or ''}"
+
+
 class Transcript:
     """Builds events from messages in any form. Calls stay in the order in which they were made,
     whichever answer comes first."""

@@ -16,8 +16,7 @@ from uuid import uuid4
 from mpr.conversations.recorded import DAY, INDEX, NAMESPACE, RUN_ID, TURN, Recorded, RecordedTurn
 from mpr.errors import InputError, StorageError
 from mpr.files import write_whole
-from mpr.memory.store.chroma import key_of
-from mpr.rule import digest
+from mpr.rule import digest, key_of
 
 
 def beside(memory: str | Path | None) -> Path | None:

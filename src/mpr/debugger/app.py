@@ -4,20 +4,14 @@ from collections.abc import Mapping
 from importlib import import_module
 from typing import Any
 
-from textual.app import App
-
 from mpr.debugger.episode_screen import CompareScreen
 from mpr.debugger.episode_view import EpisodeView
 from mpr.debugger.run_screen import RunScreen
 from mpr.debugger.run_view import RunView
+from mpr.debugger.screens import Terminal
 
 
-class Debugger(App[None]):
-    TITLE = "mpr debug"
-    CSS_PATH = "assets/app.tcss"
-    ENABLE_COMMAND_PALETTE = False
-    HORIZONTAL_BREAKPOINTS = [(0, "-narrow"), (110, "-wide")]  # noqa: RUF012
-
+class Debugger(Terminal):
     def __init__(
         self, view: RunView, episode: EpisodeView | None = None, flags: Mapping[str, Any] = {}
     ) -> None:

@@ -17,6 +17,7 @@ from mpr.errors import MprError
 from mpr.text import printable
 
 T = TypeVar("T")
+Report = Callable[[str], None]
 
 
 class Cancelled(Exception):
@@ -24,14 +25,18 @@ class Cancelled(Exception):
 
 
 class Dialog(ModalScreen[T | None]):
-    BINDINGS: ClassVar[list[BindingType]] = [Binding("escape", "dismiss", "cancel")]
-    busy = False
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("escape", "cancel", "cancel")]
+    busy = writing = False
+
+    def action_cancel(self) -> None:
+        if not (self.busy and self.writing):
+            self.dismiss(None)
 
     def say(self, message: str, tone: str = "") -> None:
         for status in self.query("#status").results(Static):
             status.update(Text(printable(message), STYLES[tone]))
 
-    def work(self, job: Callable[[Callable[[str], None]], T | None]) -> None:
+    def work(self, job: Callable[[Report], T | None], cancellable: bool = True) -> None:
         """Run `job(progress)` in a thread. A result closes the form, and an error is shown."""
         app = self.app
 
@@ -45,7 +50,7 @@ class Dialog(ModalScreen[T | None]):
                 result = job(progress)
             except Cancelled:
                 return
-            except MprError as error:
+            except (MprError, OSError) as error:
                 app.call_from_thread(self.say, str(error), "bad")
             else:
                 app.call_from_thread(self._done, result)
@@ -53,7 +58,7 @@ class Dialog(ModalScreen[T | None]):
                 self.busy = False
 
         if not self.busy:
-            self.busy = True
+            self.busy, self.writing = True, not cancellable
             self.run_worker(run, thread=True)
 
     def _done(self, result: T | None) -> None:
@@ -61,8 +66,10 @@ class Dialog(ModalScreen[T | None]):
             self.dismiss(result)
 
 
-def field(label: str, id_: str, hint: str, options: list[str] | None = None) -> Widget:
+def field(
+    label: str, id_: str, hint: str, options: list[str] | None = None, value: str = ""
+) -> Widget:
     suggester = SuggestFromList(options, case_sensitive=False) if options else None
     return Horizontal(
-        Label(label), Input(placeholder=hint, id=id_, suggester=suggester, compact=True)
+        Label(label), Input(value, placeholder=hint, id=id_, suggester=suggester, compact=True)
     )

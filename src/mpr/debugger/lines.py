@@ -18,8 +18,8 @@ class Line(NamedTuple):
     tone: Tone
     rule: str
     """The rule that it speaks of, for views that can lead there."""
-    folded: bool = False
-    """Routine detail, which is shown only on request."""
+    fold: Literal["", "detail", "stand-in"] = ""
+    """A detail is shown only on request, and then in place of the line that stands in for it."""
 
 
 class Section(NamedTuple):
@@ -32,12 +32,23 @@ def line(label: str, text: object, tone: Tone = "", rule: str | None = None) -> 
 
 
 def folded(lines: Iterable[Line]) -> list[Line]:
-    return [each._replace(folded=True) for each in lines]
+    return [each._replace(fold="detail") for each in lines]
+
+
+def stand_in(label: str, text: str, tone: Tone = "dim") -> Line:
+    return line(label, text, tone)._replace(fold="stand-in")
+
+
+def shortened(label: str, text: str, limit: int, tone: Tone = "") -> list[Line]:
+    """A long text folds behind its start."""
+    whole = line(label, text, tone)
+    if len(text) <= limit * 1.2:
+        return [whole]
+    return [stand_in(label, one_line(text[: 2 * limit], limit), tone), *folded([whole])]
 
 
 def visible(lines: Iterable[Line], unfolded: bool) -> list[Line]:
-    """A line labelled `folded` stands in for the folded ones."""
-    return [each for each in lines if not (each.label == "folded" if unfolded else each.folded)]
+    return [each for each in lines if each.fold != ("stand-in" if unfolded else "detail")]
 
 
 def section(title: str, lines: Iterable[Line]) -> Section:

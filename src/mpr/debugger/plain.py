@@ -16,7 +16,8 @@ MAX_COLUMN = 48
 
 def sections_text(sections: Iterable[Section], unfolded: bool = False) -> Iterator[str]:
     for title, lines in sections:
-        yield title
+        if title:
+            yield title
         for each in visible(lines, unfolded):
             for index, part in enumerate(each.text.split("\n")):
                 yield f"  {'' if index else each.label:<{LABEL - 1}} {part}".rstrip()
@@ -30,7 +31,7 @@ def run_text(view: RunView, rows: Sequence[Row]) -> Iterator[str]:
         for r in rows
     ]
     header = ("episode", "attempt", "steps", "outcome", "task", "goal")
-    yield from _columns([header, *cells]) if rows else ["No episode to list."]
+    yield from columns([header, *cells]) if rows else ["No episode to list."]
 
 
 def episode_text(
@@ -81,10 +82,10 @@ def comparison_text(original: EpisodeView, fork: EpisodeView) -> Iterator[str]:
     actions = ([step["action"] for step in view.steps[first - 1 :]] for view in (original, fork))
     pairs = enumerate(zip_longest(*actions, fillvalue=""), first)
     yield ""
-    yield from _columns([("step", "original", "fork"), *((n, a, b) for n, (a, b) in pairs)])
+    yield from columns([("step", "original", "fork"), *((n, a, b) for n, (a, b) in pairs)])
 
 
-def _columns(rows: Sequence[Sequence[object]]) -> Iterator[str]:
+def columns(rows: Sequence[Sequence[object]]) -> Iterator[str]:
     cells = [[one_line(str(cell)) for cell in row] for row in rows]
     widths = [min(max(map(len, column)), MAX_COLUMN) for column in zip(*cells, strict=True)]
     return ("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

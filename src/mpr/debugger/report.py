@@ -3,7 +3,7 @@
 import base64
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from string import Template
 
@@ -20,7 +20,7 @@ from mpr.text import one_line
 ASSETS = Path(__file__).with_name("assets")
 
 
-class _Lines(dict[Line, int]):
+class Lines(dict[Line, int]):
     """Each distinct line is stored once. Prompts and observations repeat at almost every step."""
 
     def pack(self, sections: Iterable[Section]) -> list[tuple[str, list[int]]]:
@@ -32,12 +32,16 @@ class _Lines(dict[Line, int]):
 
 def write_report(view: RunView, out: Path | None = None) -> Path:
     home = view.run.path.resolve()
-    out = out or home.with_name(f"{home.name}.html")
+    return write_page("run", lambda: _data(view), out or home.with_name(f"{home.name}.html"))
+
+
+def write_page(kind: str, data: Callable[[], Json], out: Path) -> Path:
+    """`kind` names the page's own HTML and script among the assets."""
     if out.suffix.lower() not in (".html", ".htm") or out.is_dir() or not out.parent.is_dir():
         raise InputError(
             f"Cannot write a report to {out}. Name a .html file in an existing folder."
         )
-    page = report_html(view)
+    page = _html(kind, data())
     try:
         write_whole(out, page.encode())
     except OSError as error:
@@ -45,21 +49,23 @@ def write_report(view: RunView, out: Path | None = None) -> Path:
     return out
 
 
-def report_html(view: RunView) -> str:
-    page, style, script = (
-        (ASSETS / f"report.{kind}").read_text(encoding="utf-8") for kind in ("html", "css", "js")
-    )
+def _html(kind: str, content: Json) -> str:
+    names = ("report.html", "report.css", "report.js", f"{kind}.html", f"{kind}.js")
+    page, style, shared, body, own = ((ASSETS / n).read_text(encoding="utf-8") for n in names)
+    script = f"{shared}\n{own}"
     policy = (
         f"default-src 'none'; style-src '{_hash(style)}'; script-src '{_hash(script)}'; "
         "base-uri 'none'; form-action 'none'"
     )
     # With no `<` in it, the data can neither end its element nor open a comment.
-    data = json.dumps(_data(view), separators=(",", ":")).replace("<", "\\u003c")
-    return Template(page).substitute(policy=policy, style=style, script=script, data=data)
+    data = json.dumps(content, separators=(",", ":")).replace("<", "\\u003c")
+    return Template(page).substitute(
+        policy=policy, style=style, script=script, body=body, data=data
+    )
 
 
 def _data(view: RunView) -> Json:
-    lines, summary, curve = _Lines(), view.summary, view.curve()
+    lines, summary, curve = Lines(), view.summary, view.curve()
     episodes: list[Json] = []
     uses: dict[str, list[Use]] = {}
     for row in view.rows():
@@ -106,7 +112,7 @@ def _row(row: Row) -> Json:
     return {"id": row["id"], "attempt": row["attempt"], "filters": filters, **words}
 
 
-def _pages(episode: EpisodeView, lines: _Lines) -> list[tuple[object, ...]]:
+def _pages(episode: EpisodeView, lines: Lines) -> list[tuple[object, ...]]:
     return [
         (
             episode.title(page),

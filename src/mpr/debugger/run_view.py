@@ -125,6 +125,8 @@ class RunView:
     def headline(self) -> str:
         summary = self.summary
         solved = f"{summary.won} of {count(summary.tasks, 'task')} solved"
+        if self._unjudged:
+            solved = "not judged yet"
         played = " on ".join(filter(None, [summary.actor, summary.label]))
         parts = [played or self.run.header["command"], solved]
         return one_line(" · ".join(filter(None, parts)))
@@ -176,11 +178,16 @@ class RunView:
             *(section(f"After {c['key']}", decision_lines(c["decisions"])) for c in commits)
         )
 
+    @property
+    def _unjudged(self) -> bool:
+        return {row["outcome"] for row in self.run.rows.values()} == {"unjudged"}
+
     def _totals(self) -> Iterator[Line]:
         summary = self.summary
         yield line("played", f"{summary.label or 'tasks'}, by {summary.actor or 'an agent'}")
         first = f"{summary.won_first} at the first attempt"
-        yield line("solved", f"{summary.won} of {count(summary.tasks, 'task')}, {first}", "strong")
+        solved = f"{summary.won} of {count(summary.tasks, 'task')}, {first}"
+        yield line("solved", "not judged yet" if self._unjudged else solved, "strong")
         others = f"{count(summary.trial_episodes, 'trial')}, {count(summary.errors, 'error')}"
         yield line("episodes", f"{count(summary.episodes, 'attempt')}, {others}")
         yield line("steps", f"{summary.steps:,}, of which {summary.forced_steps:,} left no choice")
@@ -198,7 +205,9 @@ class RunView:
     def _cost(self) -> Iterator[Line]:
         for role, usage in self.summary.usage.items():
             yield line(role, spent(usage))
-        if not self.summary.usage:
+        if self.run.header["command"] == "middleware":
+            yield line("actor", "its model calls are not recorded")
+        elif not self.summary.usage:
             yield line("models", "none was called")
         seconds = sum(row["seconds"] for row in self.run.rows.values())
         steps = count(self.summary.environment_steps, "environment step")

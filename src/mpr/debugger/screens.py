@@ -1,17 +1,18 @@
 """What every screen shares, and the small ones: a page to read, and a list to choose from."""
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import ClassVar
 
 from rich.text import Text
-from textual.app import ComposeResult
+from textual.app import App, ComposeResult
 from textual.binding import Binding, BindingType
 from textual.screen import Screen
 from textual.widgets import Footer, Static
 
 from mpr.debugger.lines import Line, Section, line, section
 from mpr.debugger.widgets import STYLES, Pane, Picker, cell
-from mpr.errors import InputError
+from mpr.errors import MprError
 from mpr.text import printable
 
 KEYS = {
@@ -41,9 +42,36 @@ KEYS = {
         "c": "compare with another attempt, or a fork with its original",
         "f": "fork from this step",
     },
+    "Conversations": {
+        "/": "search messages, calls and results",
+        "f F": "filter by verdict; by tool, rule and date",
+        "r": "review the rules that await a decision",
+        "!": "what could not be read",
+    },
+    "A conversation": {
+        "n N": "next and previous match, or else call that failed, was held or would be stopped",
+        "m M": "mark it failed, with a comment, or passed",
+        "H L": "previous and next conversation",
+    },
+    "Review": {
+        "Enter": "the calls that a rule would have stopped, and then a call's conversation",
+        "y n": "stopping this call is right, or wrong",
+        "o": "the failure that the rule came from",
+        "e": "edit the rule, and see its record change",
+        "a s x": "approve it, make it an ask, or retire it",
+    },
     "Side by side": {"d": "the first difference", "Enter": "open the right one at this step"},
 }
 HELP = [section(where, (line(*pair) for pair in keys.items())) for where, keys in KEYS.items()]
+
+
+class Terminal(App[MprError | None]):
+    """It ends with the error that kept it from opening, if one did."""
+
+    TITLE = "mpr debug"
+    CSS_PATH = Path(__file__).with_name("assets") / "app.tcss"
+    ENABLE_COMMAND_PALETTE = False
+    HORIZONTAL_BREAKPOINTS = [(0, "-narrow"), (110, "-wide")]  # noqa: RUF012
 
 
 class View(Screen[None]):
@@ -85,7 +113,7 @@ class View(Screen[None]):
         """A damaged file is reported, and the rest of the run stays open."""
         try:
             action()
-        except InputError as error:
+        except MprError as error:
             self.notify(printable(str(error)), markup=False, severity="error")
 
     def action_back(self) -> None:

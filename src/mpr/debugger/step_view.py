@@ -16,6 +16,7 @@ from mpr.debugger.lines import (
     logic,
     section,
     spent,
+    stand_in,
 )
 from mpr.errors import InputError
 from mpr.memory.rules.facts import Situation
@@ -68,7 +69,7 @@ class StepView:
         yield from self._stated(label, id_, tone)
         if found := self._witness(id_):
             yield line("", f"matched: {found[0]}", "dim")
-            yield from _facts(found[1])
+            yield from fact_lines(found[1])
         if note:
             yield line("", note, "dim")
 
@@ -137,7 +138,7 @@ class StepView:
                     yield from self._stated("rule", str(rejection["rule"]), "")
                 elif rejection["rule"]:
                     yield line("rule", f"{rejection['rule']}  {rejection['reason']}")
-                yield from _facts(rejection["facts"])
+                yield from fact_lines(rejection["facts"])
         step, offered = self.step, self.situation.offered
         if step:
             yield from self._acting(step, told)
@@ -157,7 +158,7 @@ class StepView:
         if routine:
             names = dict.fromkeys(self.rules[id_]["action"] or "any action" for id_ in routine)
             about = f"{count(len(routine), 'routine rule')} fired, on {', '.join(names)}"
-            yield line("folded", about, "dim")
+            yield stand_in("folded", about)
         for id_ in step["yielded"]:
             note = "Your choice came first." if step["by"] == "user" else "It left no action."
             yield from self.explained("overridden", id_, "warn", note)
@@ -229,6 +230,6 @@ def _pairs(values: Json) -> Iterable[str]:
     return (f"{name} = {json.dumps(value, ensure_ascii=False)}" for name, value in values.items())
 
 
-def _facts(facts: Json) -> Iterator[Line]:
+def fact_lines(facts: Json) -> Iterator[Line]:
     for index, pair in enumerate(_pairs(facts)):
         yield line("" if index else "because", pair, "code")

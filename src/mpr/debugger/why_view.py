@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from mpr.debugger.lines import Line, count, folded, line, logic, spent, steps_named
+from mpr.debugger.lines import Line, count, folded, line, logic, spent, stand_in, steps_named
 from mpr.debugger.step_view import StepView
 from mpr.records import Episode, Signal
 from mpr.runs.findings import Cause, Finding
@@ -54,7 +54,7 @@ def block_lines(episode: Episode, blocks: list[Block], cause: Cause | None) -> I
         yield from folded(lines) if id_ in minor else lines
     if minor:
         actions = count(sum(len(by_rule[id_]) for id_ in minor), "other action")
-        yield line("folded", f"{actions}, blocked by {count(len(minor), 'rule')}", "dim")
+        yield stand_in("folded", f"{actions}, blocked by {count(len(minor), 'rule')}")
 
 
 def signal_lines(episode: Episode, blocks: list[Block]) -> Iterator[Line]:
@@ -68,7 +68,7 @@ def signal_lines(episode: Episode, blocks: list[Block]) -> Iterator[Line]:
             shown = [line(f"step {each['step']}", f"{kind}: {each['detail']}")]
             yield from folded(shown) if seen[kind] > SIGNALS_SHOWN else shown
     if more := [f"{n - SIGNALS_SHOWN} more {k}" for k, n in seen.items() if n > SIGNALS_SHOWN]:
-        yield line("folded", ", ".join(more), "dim")
+        yield stand_in("folded", ", ".join(more))
 
 
 def finding_lines(episode: Episode, finding: Finding) -> Iterator[Line]:

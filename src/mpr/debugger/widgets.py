@@ -29,6 +29,7 @@ STYLES = {
 }
 HEADING = "bold #82aaff"
 CURSOR = "on #2d3f63"
+FOUND = "#14171f on #f5c065"
 LABEL = 11
 
 
@@ -129,14 +130,21 @@ class Pane(VerticalScroll, can_focus=False):
             body.update(self._drawn())
 
     def _drawn(self) -> Group:
-        parts: list[Text | Table] = []
-        width = max([LABEL, *(len(each.label) for _, lines in self.sections for each in lines)])
-        for title, lines in self.sections:
-            table = Table.grid(padding=(0, 1))
-            table.add_column(width=min(width, 16), justify="right", style=STYLES["dim"])
-            table.add_column(overflow="fold")
-            for each in visible(lines, self.unfolded):
-                hint = " (u unfolds)" if each.label == "folded" else ""
-                table.add_row(Text(each.label), Text(each.text + hint, STYLES[each.tone]))
-            parts += [Text(title, HEADING), table]
-        return Group(*parts)
+        return drawn(self.sections, self.unfolded)
+
+
+def drawn(sections: Sequence[Section], unfolded: bool = False, words: Sequence[str] = ()) -> Group:
+    """`words` are highlighted."""
+    parts: list[Text | Table] = []
+    width = max([LABEL, *(len(each.label) for _, lines in sections for each in lines)])
+    for title, lines in sections:
+        table = Table.grid(padding=(0, 1))
+        table.add_column(width=min(width, 16), justify="right", style=STYLES["dim"])
+        table.add_column(overflow="fold")
+        for each in visible(lines, unfolded):
+            text = Text(each.text + " (u unfolds)" * (each.label == "folded"), STYLES[each.tone])
+            if words:
+                text.highlight_words(words, FOUND, case_sensitive=False)
+            table.add_row(Text(each.label), text)
+        parts += [Text(title, HEADING), table] if title else [table]
+    return Group(*parts)

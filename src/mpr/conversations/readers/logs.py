@@ -4,13 +4,22 @@ import hashlib
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from mpr.conversations.model import Conversation, FailureTest, begins_with_error, calls_in
+from mpr.conversations.feedback import Feedback
+from mpr.conversations.model import (
+    Conversation,
+    FailureTest,
+    begins_with_error,
+    calls_in,
+    request_of,
+    searched,
+)
 from mpr.conversations.readers.drafts import Draft, label
 from mpr.conversations.readers.judging import Row, Score, passed_of, read_verdicts
-from mpr.conversations.readers.messages import Report, outline_of
+from mpr.conversations.readers.messages import Report, outline_of, texts_of
 from mpr.conversations.readers.problems import Problem, Tally, Unreadable, problem_of
 from mpr.conversations.readers.sources import Logged, Place, Sources
 from mpr.conversations.redaction import Redactor
@@ -32,6 +41,8 @@ class Entry(NamedTuple):
     tools: tuple[str, ...]
     """The tool of each call, in order."""
     place: Place
+    text: str = ""
+    """What a search reads, if that was asked for."""
 
 
 def read_logs(
@@ -41,12 +52,14 @@ def read_logs(
     score: str | None = None,
     redact: Callable[[str], str] | None = None,
     failed: FailureTest = begins_with_error,
+    feedback: Feedback | None = None,
 ) -> "Logs":
     """The conversations in a file, a folder, a list of those, or an iterable of dicts.
 
     `score` names the feedback score that says which passed, and `verdicts` is a CSV file that
     overrides it. `redact` gets each text and returns what to keep. `failed` gets a tool's name and
-    its result, and says whether the call failed. Nothing is read until the result is iterated.
+    its result, and says whether the call failed. `feedback` holds people's verdicts, which
+    override all others. Nothing is read until the result is iterated.
     """
     return Logs(
         Sources(source),
@@ -54,6 +67,7 @@ def read_logs(
         Score(score) if score is not None else None,
         Redactor(redact, cut=False) if redact else None,
         failed,
+        feedback,
     )
 
 
@@ -67,9 +81,10 @@ class Logs:
         score: Score | None,
         redactor: Redactor | None,
         failed: FailureTest,
+        feedback: Feedback | None,
     ) -> None:
         self._sources, self._score, self._redactor, self._failed = sources, score, redactor, failed
-        self._csv = verdicts
+        self._csv, self._feedback = verdicts, feedback
         self._rows: dict[str, Row] = read_verdicts(verdicts) if verdicts else {}
         self._tally = Tally()
 
@@ -100,11 +115,12 @@ class Logs:
 
     def index(self) -> list[Entry]:
         """Quicker than iterating, since it reads no argument and no result."""
+        return list(self.entries())
+
+    def entries(self, text: bool = False) -> Iterator[Entry]:
         hide = self._redactor.text if self._redactor else str
-        return [
-            entry._replace(request=hide(entry.request)[:200])
-            for _, entry in self._pass(self._entry)
-        ]
+        for _, entry in self._pass(partial(self._entry, text)):
+            yield entry._replace(request=hide(entry.request)[:200], text=hide(entry.text))
 
     def read(self, place: Place) -> Conversation:
         try:
@@ -158,6 +174,8 @@ class Logs:
         else:
             found = logged | {"id": place.id}
         passed, comment = self._verdict(place.id, logged, report)
+        if self._feedback and (given := self._feedback.on(place.id, request_of(found))):
+            passed, comment = given.passed, given.comment
         if passed is not None:
             found["passed"] = passed
         found.pop("comment", None)
@@ -165,15 +183,19 @@ class Logs:
             found["comment"] = comment
         return found
 
-    def _entry(self, place: Place, logged: Logged, report: Report) -> Entry:
+    def _entry(self, text: bool, place: Place, logged: Logged, report: Report) -> Entry:
         if isinstance(logged, Draft):
             (request, tools), time = outline_of(logged.messages), logged.when(report)
+            texts = texts_of(logged.messages)
         else:
-            events, time = logged["events"], logged.get("time")
-            said = (e["text"] for e in events if e["type"] == "said" and e["by"] == "user")
-            request, tools = next(said, ""), [call["name"] for call in calls_in(events)]
-        passed, _ = self._verdict(place.id, logged, report)
-        return Entry(place.id, passed, time, request, tuple(tools), place)
+            request, time = request_of(logged), logged.get("time")
+            tools = [call["name"] for call in calls_in(logged["events"])]
+            texts = map(searched, logged["events"])
+        passed, comment = self._verdict(place.id, logged, report)
+        if self._feedback and (given := self._feedback.on(place.id, request)):
+            passed, comment = given.passed, given.comment
+        whole = "\n".join([comment, *texts]) if text else ""
+        return Entry(place.id, passed, time, request, tuple(tools), place, whole)
 
     def _verdict(self, id_: str, logged: Logged, report: Report) -> tuple[bool | None, str]:
         if isinstance(logged, Draft):

@@ -1,6 +1,6 @@
 """A list of messages as a conversation's events."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from mpr.conversations.model import Event, FailureTest, ToolCall, Transcript, begins_with_error
@@ -125,6 +125,24 @@ class _Reader:
         marked = table(message, "response_metadata", "mpr").get("status")
         if marked in ("refused", "challenged", "postponed"):
             call["status"] = marked
+
+
+def texts_of(messages: Iterable[Any]) -> Iterator[str]:
+    """What a search reads: all but the system's messages, with nothing parsed."""
+    for role, message in map(opened, messages):
+        if role not in ("system", "other"):
+            content = message.get("content") or message.get("output")
+            yield (
+                content
+                if type(content) is str
+                else text_of(content)
+                if role != "tool"
+                else result_of(content)
+            )
+            if type(content) is list:
+                yield from (result_of(b.get("content")) for b in blocks(content, "tool_result"))
+        if role == "agent":
+            yield from (f"{asked.name} {asked.arguments}" for asked in calls_of(message))
 
 
 def outline_of(messages: Iterable[Any]) -> tuple[str, list[str]]:

@@ -1,0 +1,1 @@
+"""Recorded turns and logs: their list, each as a chat, and the review of rules on them."""
