@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from mpr.conversations.feedback import Feedback
 from mpr.conversations.model import FailureTest, begins_with_error
 from mpr.conversations.readers import Logs, Source, read_logs
 from mpr.errors import InputError
@@ -31,7 +32,12 @@ def backtest(
     snapshot = store.snapshot()
     rules = Ledger(snapshot).stopping
     read = read_logs(
-        () if logs is None else logs, verdicts=verdicts, score=score, redact=redact, failed=failed
+        () if logs is None else logs,
+        verdicts=verdicts,
+        score=score,
+        redact=redact,
+        failed=failed,
+        feedback=Feedback.of(store),
     )
     tested = history.backtest(rules, () if logs is None else read, snapshot.marks)
     if logs is not None:

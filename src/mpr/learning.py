@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import cast
 
 from mpr.backtesting import reading_of, require_conversations
+from mpr.conversations.feedback import Feedback
 from mpr.conversations.model import FailureTest, begins_with_error
 from mpr.conversations.readers import Logs, Source, read_logs
 from mpr.errors import EpisodeError, InputError
@@ -64,8 +65,15 @@ def learn(
         max_calls=max_calls,
     )
     chats = open_chats(dict.fromkeys(ROLES, model), Budget(max_tokens, max_cost))
-    read = read_logs(logs, verdicts=verdicts, score=score, redact=redact, failed=failed)
     store = memory if isinstance(memory, RuleMemory) else RuleMemory(memory)
+    read = read_logs(
+        logs,
+        verdicts=verdicts,
+        score=score,
+        redact=redact,
+        failed=failed,
+        feedback=Feedback.of(store),
+    )
     return run(prepare(read, store, options, policy, chats), None if out is None else Path(out))
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from langgraph.runtime import get_runtime
 
 from mpr.config import Config
+from mpr.conversations.feedback import Feedback
 from mpr.conversations.readers import read_logs
 from mpr.conversations.store import Conversations, beside
 from mpr.errors import InputError
@@ -73,5 +74,7 @@ def _prepare(config: Config, options: Options) -> LearningContext:
     budget = Budget(config.max_tokens, config.max_cost)
     chats = open_chats(models_from(config), budget, config.reply_cache)
     memory = MemorySpec(place, namespace, config.embedder).open()
-    logs = read_logs(config.logs.expanduser() if config.logs else recorded.folder)
+    logs = read_logs(
+        config.logs.expanduser() if config.logs else recorded.folder, feedback=Feedback.of(memory)
+    )
     return prepare(logs, memory, options, None, chats)

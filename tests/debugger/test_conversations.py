@@ -11,8 +11,6 @@ from places import ROOT
 from scripted import ScriptedServer
 
 from mpr import Rule
-from mpr.conversations.feedback import Feedback
-from mpr.conversations.readers import read_logs
 from mpr.errors import InputError
 
 ADVICE = Rule(text="Refund my order only once.")
@@ -135,8 +133,12 @@ def test_feedback_on_a_log_leaves_it_alone_and_outranks_it(tmp_path):
     before = log.read_bytes()
     cli("feedback", "fair", "--log", log, "--memory", memory, "--failed", "--comment", "Unfair.")
     assert log.read_bytes() == before and rows(log, "--memory", memory)["fair"] == "failed"
-    feedback = Feedback.beside(memory, "default")
-    assert [each.get("comment") for each in read_logs(log, feedback=feedback)][1] == "Unfair."
+    assert (
+        json.loads(cli("rules", "test", log, "--memory", memory, "--json").stdout)["together"][
+            "failed"
+        ]
+        == 2
+    )
     log.write_bytes(before.replace(b"Refund my", b"Another"))
     assert rows(log, "--memory", memory)["fair"] == "passed"
 

@@ -66,6 +66,7 @@ def learn(
     """Learn rules from judged logs. They block nothing until you approve them."""
     flags = dict(locals())
     from mpr.config import load_config
+    from mpr.conversations.feedback import Feedback
     from mpr.conversations.readers import read_logs
     from mpr.learning import open_chats, prepare, run, writers
     from mpr.models.budget import Budget
@@ -82,7 +83,7 @@ def learn(
         raise InputError("Only a model can read a policy. Add --model, or leave out --policy.")
     chats = {} if dry_run else open_chats(models, budget, config.reply_cache)
     store = open_memory(memory, namespace, create=True)
-    read = read_logs(logs, verdicts=verdicts, score=score)
+    read = read_logs(logs, verdicts=verdicts, score=score, feedback=Feedback.of(store))
     context = prepare(read, store, options, "" if no_policy else policy, chats)
     note_problems(context.reading)
     if dry_run:

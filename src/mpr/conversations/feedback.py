@@ -3,12 +3,15 @@ is ever changed, and a purge of the namespace deletes them."""
 
 import json
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from mpr.conversations.model import Conversation, request_of
 from mpr.conversations.store import beside
 from mpr.errors import InputError, StorageError
 from mpr.rule import digest, key_of
+
+if TYPE_CHECKING:
+    from mpr.memory.store.memory import RuleMemory
 
 FILE = "feedback.jsonl"
 
@@ -37,9 +40,9 @@ class Feedback:
                 raise InputError(f"{self.path}, line {number}, is damaged. Delete it.") from error
 
     @classmethod
-    def beside(cls, memory: str | Path | None, namespace: str) -> "Feedback | None":
-        root = beside(memory)
-        return cls(root, namespace) if root else None
+    def of(cls, memory: "RuleMemory") -> "Feedback | None":
+        root = beside(memory.location)
+        return cls(root, memory.namespace) if root else None
 
     def on(self, id: str, request: str) -> Given | None:
         return self._given[id].get(_key(request)) if id in self._given else None
