@@ -120,13 +120,27 @@ def cpu_seconds() -> float:
 def lost_verdicts(turns: list[Turn], url: str, folder: Path) -> int:
     """A verdict must be in the turn's record, and on the server as evidence."""
     listings = Conversations(folder).recorded("default").listings
+    # A worker leaves what it could not store in 2 s to the next process that uses its spool.
+    waiting = len(list(folder.glob(".spool-*/*.json")))
+    print(f"The workers left {waiting} notes in their spool.", file=sys.stderr)
+    successor = RuleMemory(url, spool=folder)
+    successor.current()
+    deadline = time.monotonic() + SETTLE_SECONDS
+    while any(folder.glob(".spool-*/*.json")) and time.monotonic() < deadline:
+        time.sleep(0.2)
+    successor.close()
     # With a spool of its own, this reader sees only what has reached the server.
     snapshot = RuleMemory(url, spool=folder.parent / "reader").snapshot()
     stored = {each.episode: each.won for id in snapshot.rules for each in snapshot.evidence(id)}
-    return sum(
-        {listings.get(turn.run_id, {}).get("passed"), stored.get(turn.run_id)} != {turn.passed}
-        for turn in turns
-    )
+    lost = 0
+    for turn in turns:
+        recorded, counted = listings.get(turn.run_id, {}).get("passed"), stored.get(turn.run_id)
+        if {recorded, counted} != {turn.passed}:
+            print(f"Lost: {turn}, recorded {recorded}, counted {counted}", file=sys.stderr)
+            lost += 1
+    for log in folder.parent.glob("*.log") if lost else ():
+        print(log.read_text()[-3000:], file=sys.stderr)
+    return lost
 
 
 def soak(seconds: float, scratch: Path, stack: ExitStack) -> list[tuple[str, str, bool | None]]:

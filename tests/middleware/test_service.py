@@ -113,3 +113,16 @@ def test_a_reading_is_reused_only_while_it_is_right():
     assert read(messages)[1] is read(messages)[1]
     messages[2].content = "Error: it was not paid."
     assert read(messages)[1]["status"] == "failed"
+
+
+def test_a_write_that_an_outage_overtakes_is_not_waited_for(chroma, tmp_path):
+    shop = Shop(tmp_path, memory=chroma.url, conversations=tmp_path)
+
+    def write():
+        chroma.process.send_signal(signal.SIGSTOP)
+        return shop.rules.memory().snapshot()
+
+    try:
+        assert shop.rules.supervisor.tenants.unless_down("default", write) is None
+    finally:
+        chroma.process.send_signal(signal.SIGCONT)

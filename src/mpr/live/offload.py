@@ -3,7 +3,7 @@
 import asyncio
 import os
 from collections.abc import Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
 from functools import cache
 from typing import Any, TypeVar
@@ -14,8 +14,13 @@ MAX_THREADS = 256
 
 
 async def offload(work: Callable[..., T], *args: Any) -> T:
-    context, pool = copy_context(), _pool(os.getpid())
-    return await asyncio.get_running_loop().run_in_executor(pool, lambda: context.run(work, *args))
+    return await asyncio.wrap_future(start(work, *args))
+
+
+def start(work: Callable[..., T], *args: Any, nested: bool = False) -> Future[T]:
+    """`nested` is for work that offloaded work waits for, which a full pool would never begin."""
+    context = copy_context()
+    return _pool(os.getpid(), nested).submit(lambda: context.run(work, *args))
 
 
 def on_this_loop() -> Callable[[Awaitable[T]], T]:
@@ -30,6 +35,6 @@ def on_this_loop() -> Callable[[Awaitable[T]], T]:
 
 
 @cache
-def _pool(process: int) -> ThreadPoolExecutor:
+def _pool(process: int, nested: bool) -> ThreadPoolExecutor:
     """One for each process, since a forked child has none of its parent's threads."""
     return ThreadPoolExecutor(MAX_THREADS, thread_name_prefix="mpr")

@@ -227,8 +227,9 @@ class Supervisor:
         decisions: list[Decision] = []
         with logged(f"update the memory after the run {run_id}"):
             path = self.conversations.find(namespace, run_id)
-            if self.tenants.answers(namespace):
-                decisions = self._learner(namespace).commit(path, lesson)
+            work = partial(self._learner(namespace).commit, path, lesson)
+            if (made := self.tenants.unless_down(namespace, work)) is not None:
+                decisions = made
             else:
                 self._note(namespace, Run(path).episode(run_id))
                 log.warning(NOT_LEARNED, run_id)

@@ -1,13 +1,15 @@
 """Which namespace a request belongs to, and that namespace's memory."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import wait
 from contextlib import suppress
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 from mpr.errors import InputError, MprError, StorageError
+from mpr.live.offload import start
 from mpr.live.options import Options
 from mpr.live.rulebook import Rulebook
 from mpr.memory.store.follower import MAX_STALE
@@ -15,7 +17,9 @@ from mpr.memory.store.memory import RuleMemory
 from mpr.memory.store.snapshot import Snapshot
 from mpr.rule import Evidence
 
+T = TypeVar("T")
 MEMORIES_KEPT = 256
+PROBE_SECONDS = 0.25
 PROMPT_SECONDS = 1.0
 """A prompt may use a server's rules of this age, which saves a request at each model call."""
 
@@ -68,6 +72,19 @@ class Tenants:
         with suppress(MprError):
             memory.current()
         return memory.reachable
+
+    def unless_down(self, namespace: str, work: Callable[[], T]) -> T | None:
+        """None if the memory cannot be reached. Work that an outage overtakes goes on trying in
+        its own thread, and the request does not wait for it."""
+        if not self.answers(namespace):
+            return None
+        if not self._remote:
+            return work()
+        future = start(work, nested=True)
+        while not wait([future], PROBE_SECONDS).done:
+            if not self.answers(namespace):
+                return None
+        return future.result()
 
     def note(self, namespace: str, evidence: Sequence[tuple[str, Evidence]], spool: Path) -> None:
         self.memory(namespace).note(evidence, spool)
