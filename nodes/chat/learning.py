@@ -22,8 +22,7 @@ def commit(state: ChatState, context: ChatContext, wait: Wait) -> ChatState:
     """Pass the edits through the gate, and note what a retry should know."""
     lesson, verdict, last = state["mpr_lesson"], state["mpr_verdict"], state["messages"][-1]
     namespace, run_id = _record(state)
-    writes = run_id and context.supervisor.tenants.memory(namespace).reachable
-    decisions = context.supervisor.commit(namespace, run_id, lesson) if writes else []
+    decisions = context.supervisor.commit(namespace, run_id, lesson) if run_id else []
     setback = Setback(
         answer=str(last.text),
         reason=verdict["comment"] if verdict else "",
