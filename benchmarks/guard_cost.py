@@ -7,6 +7,7 @@ docs/performance.md describes the method.
 """
 
 import argparse
+import gc
 import json
 import multiprocessing
 import os
@@ -46,6 +47,7 @@ class Worker:
         self.config = {"configurable": {"thread_id": "warm-up"}}
         self.turns(WARM_UP)
         self.config, self.messages = {"configurable": {"thread_id": "measured"}}, []
+        gc.collect()  # The first after a fork copies the whole heap, which no turn should pay for.
         self.began = time.process_time()
 
     def turns(self, count, calls=3, **options):

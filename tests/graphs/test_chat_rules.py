@@ -184,3 +184,10 @@ def test_a_new_message_at_a_stop_leaves_no_call_without_a_result_in_the_prompt(d
     agent.invoke({"messages": "Never mind."}, THREAD)
     assert [each.type for each in desk.prompts[-1]][-3:] == ["ai", "tool", "human"]
     assert not desk.paid
+
+
+def test_a_failure_while_the_memory_is_down_still_counts_as_evidence(desk, monkeypatch):
+    desk.rule(text="Refund once.", when="'refund' in done")
+    monkeypatch.setattr(mpr.RuleMemory, "reachable", False)
+    desk.agent(refunds(900), "Done.", evaluator=desk.audit).invoke(REQUEST, THREAD)
+    assert [rule.losses for rule in desk.memory.rules()] == [1]
