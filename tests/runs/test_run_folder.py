@@ -9,9 +9,12 @@ from places import SAMPLES
 from vault import Vault
 
 from mpr import evaluate
+from mpr.conversations.model import calls_in
+from mpr.conversations.recorded import read_turn
 from mpr.errors import InputError
 from mpr.records import calls_of, prompts_of
 from mpr.runs.folder import Run
+from mpr.runs.journal import RunJournal
 from mpr.runs.summary import summarize
 
 SAMPLE = SAMPLES / "run-v1"
@@ -32,6 +35,24 @@ def test_the_format_1_sample_opens():
     prompts = [prompt for episode in episodes for prompt in prompts_of(calls_of(episode))]
     assert len(prompts) == summary.model_calls
     assert all(prompt[0]["role"] == "system" for prompt in prompts)
+
+
+def test_the_format_2_sample_opens():
+    """A turn of a scripted agent, in which an `ask` rule refused a call."""
+    run = Run(SAMPLES / "run-v2")
+    [episode] = run.episodes()
+    assert (run.header["format"], [rule.effect for rule in run.rules().values()]) == (2, ["ask"])
+    assert episode["steps"][0]["fired"] == list(run.rules())
+    assert [call["status"] for call in calls_in(read_turn(run.path)["events"])] == ["refused", "ok"]
+
+
+def test_adding_to_a_format_1_folder_raises_its_format(tmp_path):
+    old = Run(shutil.copytree(SAMPLE, tmp_path / "run"))
+    with RunJournal(old.path, old.header) as journal:
+        assert Run(old.path).header["format"] == 1
+        journal.append({"type": "end", "stop": ""})
+    assert Run(old.path).header == old.header | {"format": 2}
+    assert list(Run(old.path).episodes()) == list(old.episodes())
 
 
 def test_a_finished_run_plays_nothing_again(tmp_path):

@@ -52,10 +52,8 @@ class Recorder:
         verdict = ending.verdict and ending.verdict._replace(
             comment=self.redactor.text(ending.verdict.comment)
         )
-        again, path = (
-            path is not None,
-            path or self.conversations.claim(turn["namespace"], ending.run_id),
-        )
+        again = path is not None
+        path = path or self.conversations.claim(turn["namespace"], ending.run_id)
         tools: dict[str, Tool] = state.get("mpr_tools") or {}
         episode = episode_of(path.name, turn | {"events": events}, tools, shadow, snapshot)
         episode["stop"] = ending.stop or episode["stop"]
@@ -96,7 +94,7 @@ class Recorder:
         if not again:
             write_run(path, header, known, episode)
             return
-        with RunJournal(path, header, durably=False) as journal:
+        with RunJournal(path, header) as journal:
             journal.append(known)
             journal.add_episode(episode)
             journal.append({"type": "end", "stop": ""})

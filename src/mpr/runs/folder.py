@@ -12,7 +12,7 @@ from mpr.errors import InputError
 from mpr.records import Episode, Json, Outcome, Usage, add_usage, calls_of
 from mpr.rule import StoredRule
 
-FORMAT = 1
+FORMAT = 2
 HEADER, EVENTS, EPISODES = "run.json", "events.jsonl", "episodes"
 STAGES = "stages"
 """A subfolder for the runs that led up to this one, as in the demo."""

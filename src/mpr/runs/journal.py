@@ -84,10 +84,8 @@ def write_run(path: Path, header: Header, rules: Json, episode: Episode) -> None
 class RunJournal:
     """The one writer of a run folder. Opening a folder that holds the same run resumes it."""
 
-    def __init__(self, path: Path, header: Header, wait: float = 0, durably: bool = True) -> None:
-        """`wait` is how many seconds to wait for another writer to finish. What is written outlasts
-        a killed process and, if `durably`, a power cut."""
-        self._durably = durably
+    def __init__(self, path: Path, header: Header, wait: float = 0) -> None:
+        """`wait` is how many seconds to wait for another writer to finish."""
         self.path = path
         self.on_episode: Callable[[Episode], None] = lambda episode: None
         self._lock = FileLock(path / LOCK, thread_local=False)
@@ -97,9 +95,7 @@ class RunJournal:
                 (path / EPISODES).mkdir(parents=True, exist_ok=True)
                 self._acquire(wait)
                 if not (path / HEADER).exists():
-                    write_whole(
-                        path / HEADER, json.dumps(header, indent=1).encode(), durably=self._durably
-                    )
+                    self._write_header(header)
             self.run = Run(path)
             self._refuse_changes(header["identity"])
         except BaseException:
@@ -141,7 +137,7 @@ class RunJournal:
         """The steps go to a file of their own. The line in the event log then makes them count."""
         data = _episode_lines(episode)
         with _writing(self.path):
-            write_whole(episode_file(self.path, episode["id"]), data, durably=self._durably)
+            write_whole(episode_file(self.path, episode["id"]), data, durably=True)
         self.append({"type": "episode", **row_of(episode)})
         self.on_episode(episode)
 
@@ -161,15 +157,21 @@ class RunJournal:
         self.append({"type": "commit", "key": key, **commit})
 
     def append(self, event: Json) -> None:
+        if self.run.header["format"] < FORMAT:
+            self.run.header["format"] = FORMAT
+            with _writing(self.path):
+                self._write_header(self.run.header)
         with _writing(self.path), (self.path / EVENTS).open("ab") as file:
             # Whatever follows the last whole line was left by a crash or a full disk.
             file.truncate(self.run.read_bytes)
             file.write(_line(event))
             file.flush()
-            if self._durably:
-                os.fsync(file.fileno())
+            os.fsync(file.fileno())
         self._noted.update((rule["id"], rule["revision"]) for rule in event.get("revisions", ()))
         self.run.refresh()
+
+    def _write_header(self, header: Header) -> None:
+        write_whole(self.path / HEADER, json.dumps(header, indent=1).encode(), durably=True)
 
     def _acquire(self, wait: float) -> None:
         try:
