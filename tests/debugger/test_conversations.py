@@ -67,6 +67,13 @@ def test_what_is_not_known_is_said_so(log, recorded):
     assert "solved not judged yet" in show(turn) and "calls are not recorded" in show(turn)
 
 
+def test_a_mistyped_memory_and_a_broken_line_are_reported(log, tmp_path):
+    (copy := tmp_path / "log.jsonl").write_text(log[0].read_text() + "\n{")
+    result = cli("show", copy, "--memory", tmp_path / "typo", "--json")
+    missing, broken = json.loads(result.stdout)["problems"]
+    assert "no memory at" in missing and "line 4" in broken
+
+
 def test_a_long_result_folds(log):
     assert "Finally." not in show(log[0], "fair") and "Finally." in show(log[0], "fair", "--unfold")
 
@@ -152,6 +159,7 @@ def test_feedback_on_a_log_leaves_it_alone_and_outranks_it(tmp_path):
         ("show LOG --rules", "Name one with --memory"),
         ("show LOG big --step 1", "applies only to a run"),
         ("show --memory nowhere", "There is no memory"),
+        ("show nowhere.jsonl", "does not exist"),
         ("show", "Name a run, a log or a memory"),
         ("feedback big --memory MEMORY", "Give one verdict"),
         ("feedback big --memory MEMORY --failed", "--log FILE"),

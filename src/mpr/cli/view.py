@@ -198,7 +198,7 @@ def _conversations(
 
 
 def _problems(view: "ConversationsView") -> None:
-    problems = view.source.problems()
+    problems = view.problems()
     for each in problems[:PROBLEMS_SHOWN]:
         note(f"Note: {each}")
     if problems[PROBLEMS_SHOWN:]:

@@ -12,6 +12,7 @@ from typing_extensions import TypedDict
 
 from mpr.conversations.episodes import conversation_of
 from mpr.conversations.model import Conversation, Event, Tool, calls_in
+from mpr.conversations.values import parse
 from mpr.errors import InputError
 from mpr.runs.folder import HEADER, Run
 
@@ -123,7 +124,7 @@ class Recorded:
 
 def read_turn(path: Path) -> RecordedTurn:
     try:
-        turn: RecordedTurn = json.loads((path / TURN).read_bytes())
+        turn: RecordedTurn = parse((path / TURN).read_bytes())
         if turn["format"] <= FORMAT:
             return turn
     except FileNotFoundError:

@@ -15,13 +15,15 @@ MEMORY_MARKER, SUFFIX = "mpr-memory.json", "-conversations"
 
 
 def is_run(path: Path | None) -> bool:
-    """What is nothing else counts as a run, whose reader then says what is wrong with it."""
+    """A folder that is nothing else counts as a run, whose reader says what is wrong with it."""
     if path is None or path.is_file():
         return path is not None and path.name == HEADER
-    if (path / HEADER).exists() or not path.is_dir():
-        return not (_root(path) or _beside(path))
+    if (path / HEADER).exists():
+        return True
     if (path / MEMORY_MARKER).exists() or _root(path) or _beside(path):
         return False
+    if not path.is_dir():
+        raise InputError(f"{path} is not a run folder, a log or a memory: it does not exist.")
     from mpr.conversations.readers.sources import SUFFIXES
 
     logs = any(each.suffix.lower() in SUFFIXES for each in path.iterdir())
@@ -85,4 +87,4 @@ def _root(path: Path) -> Path | None:
 
 def _beside(path: Path) -> bool:
     """An agent that has learned nothing yet has conversations, and no memory on disk."""
-    return not (path / HEADER).exists() and Path(f"{path.resolve()}{SUFFIX}").is_dir()
+    return Path(f"{path.resolve()}{SUFFIX}").is_dir()

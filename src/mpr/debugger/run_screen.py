@@ -3,15 +3,14 @@
 from typing import ClassVar
 
 from rich.text import Text
-from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
-from textual.widgets import Input, Static
+from textual.widgets import Static
 
 from mpr.debugger.episode_screen import EpisodeScreen, open_rules
 from mpr.debugger.lines import MARKS, OUTCOME_TONES, count, ending
 from mpr.debugger.run_view import FILTERS, RunView
-from mpr.debugger.screens import Page, View
-from mpr.debugger.widgets import STYLES, Picker, cell
+from mpr.debugger.screens import Page, Searchable
+from mpr.debugger.widgets import STYLES, cell
 from mpr.errors import InputError
 from mpr.runs.folder import Row
 from mpr.text import one_line
@@ -20,27 +19,18 @@ MAX_MARKS = 12
 POLL_SECONDS = 1.0
 
 
-class RunScreen(View):
-    AUTO_FOCUS = "Picker"
+class RunScreen(Searchable):
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("slash", "search", "search"),
         Binding("f", "filter", "filter"),
         Binding("o", "overview", "overview"),
         Binding("r", "rules", "rules"),
     ]
 
     def __init__(self, view: RunView) -> None:
-        super().__init__()
+        super().__init__("Search ids, tasks and stop reasons")
         self.view, self.only = view, "all"
         self.tasks: list[list[Row]] = []
         self.column = self.marks = 0
-        self.search = Input(placeholder="Search ids, tasks and stop reasons", compact=True)
-
-    def body(self) -> ComposeResult:
-        self.search.display = False
-        yield self.search
-        yield Picker(self._row)
-        yield Static(id="selected")
 
     def on_mount(self) -> None:
         self._list()
@@ -91,17 +81,6 @@ class RunScreen(View):
 
     def on_input_changed(self) -> None:
         self._list()
-
-    def on_input_submitted(self) -> None:
-        self.picker.focus()
-
-    def action_search(self) -> None:
-        self.search.display = True
-        self.search.focus()
-
-    def action_back(self) -> None:
-        self.search.value, self.search.display = "", False
-        self.picker.focus()
 
     def action_sideways(self, by: int) -> None:
         last = len(self.tasks[self.picker.index]) - 1 if self.tasks else 0

@@ -8,7 +8,7 @@ from rich.text import Text
 from textual.app import App, ComposeResult
 from textual.binding import Binding, BindingType
 from textual.screen import Screen
-from textual.widgets import Footer, Static
+from textual.widgets import Footer, Input, Static
 
 from mpr.debugger.lines import Line, Section, line, section
 from mpr.debugger.widgets import STYLES, Pane, Picker, cell
@@ -133,6 +133,37 @@ class View(Screen[None]):
 
     def action_help(self) -> None:
         self.app.push_screen(Page("Keys", HELP))
+
+
+class Searchable(View):
+    """A list with a search box above it, and two lines about the chosen row below."""
+
+    AUTO_FOCUS = "Picker"
+    BINDINGS: ClassVar[list[BindingType]] = [Binding("slash", "search", "search")]
+
+    def __init__(self, hint: str) -> None:
+        super().__init__()
+        self.search = Input(placeholder=hint, compact=True)
+
+    def body(self) -> ComposeResult:
+        self.search.display = False
+        yield self.search
+        yield Picker(self._row)
+        yield Static(id="selected")
+
+    def on_input_submitted(self) -> None:
+        self.picker.focus()
+
+    def action_search(self) -> None:
+        self.search.display = True
+        self.search.focus()
+
+    def action_back(self) -> None:
+        self.search.value, self.search.display = "", False
+        self.picker.focus()
+
+    def _row(self, index: int, width: int) -> Text:
+        raise NotImplementedError
 
 
 class Page(View):

@@ -150,7 +150,7 @@ class Case:
 
     def call_entry(self, call: "BlockedCall") -> Line:
         """A blocked call in a list. Its label says what the block is worth."""
-        text = f"{call['conversation'][:12]}  {self._context(call).call}"
+        text = f"{one_line(call['conversation'], 18)}  {self._context(call).call}"
         if call["mark"] is not None:
             return line("right" if call["mark"] else "wrong", one_line(text, 200), "dim")
         if call["status"] != "ok":

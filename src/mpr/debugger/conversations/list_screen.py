@@ -5,9 +5,8 @@ from dataclasses import replace
 from typing import ClassVar
 
 from rich.text import Text
-from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
-from textual.widgets import Input, Static
+from textual.widgets import Static
 from textual.worker import get_current_worker
 
 from mpr.debugger.conversations.chat import VERDICT_MARKS, VERDICT_TONES, when
@@ -17,18 +16,16 @@ from mpr.debugger.conversations.listing import VERDICTS, ConversationsView, Filt
 from mpr.debugger.conversations.review_screen import ReviewScreen
 from mpr.debugger.conversations.sources import Row
 from mpr.debugger.lines import count, line, section
-from mpr.debugger.screens import Page, View
-from mpr.debugger.widgets import STYLES, Picker
+from mpr.debugger.screens import Page, Searchable
+from mpr.debugger.widgets import STYLES
 from mpr.errors import MprError
 from mpr.text import one_line
 
 FIRST_ROWS, REDRAW_SECONDS = 100, 0.5
 
 
-class ListScreen(View):
-    AUTO_FOCUS = "Picker"
+class ListScreen(Searchable):
     BINDINGS: ClassVar[list[BindingType]] = [
-        Binding("slash", "search", "search"),
         Binding("f", "verdict", "verdict"),
         Binding("F", "filter", "tool, rule, date"),
         Binding("r", "review", "review rules"),
@@ -36,16 +33,9 @@ class ListScreen(View):
     ]
 
     def __init__(self, view: ConversationsView) -> None:
-        super().__init__()
+        super().__init__("Search messages, calls and results")
         self.view, self.chosen = view, Filter()
         self.rows: list[Row] = []
-        self.search = Input(placeholder="Search messages, calls and results", compact=True)
-
-    def body(self) -> ComposeResult:
-        self.search.display = False
-        yield self.search
-        yield Picker(self._row)
-        yield Static(id="selected")
 
     def on_mount(self) -> None:
         self.head(self.view.name, Text("Reading…", STYLES["dim"]))
@@ -79,16 +69,8 @@ class ListScreen(View):
     def on_input_changed(self) -> None:
         self._choose(replace(self.chosen, search=self.search.value))
 
-    def on_input_submitted(self) -> None:
-        self.picker.focus()
-
-    def action_search(self) -> None:
-        self.search.display = True
-        self.search.focus()
-
     def action_back(self) -> None:
-        self.search.value, self.search.display = "", False
-        self.picker.focus()
+        super().action_back()
         self._choose(Filter())
 
     def action_verdict(self) -> None:
@@ -103,7 +85,7 @@ class ListScreen(View):
         self.app.push_screen(ReviewScreen(self.view))
 
     def action_problems(self) -> None:
-        lines = [line("", each, "warn") for each in self.view.source.problems()]
+        lines = [line("", each, "warn") for each in self.view.problems()]
         self.app.push_screen(Page(self.view.name, [section(count(len(lines), "problem"), lines)]))
 
     def _load(self) -> None:
@@ -126,13 +108,20 @@ class ListScreen(View):
         """A search or a rule may have to read every conversation, so those list in a thread."""
         self.chosen = chosen
 
-        def slowly() -> None:
-            self.attempt(lambda: self.app.call_from_thread(self._show, chosen, listed(chosen)))
-
         listed = self.view.listed
+
+        def slowly() -> None:
+            worker = get_current_worker()
+            if chosen.search:
+                self.view.texts(lambda: worker.is_cancelled)
+            if not worker.is_cancelled and chosen == self.chosen:
+                rows = listed(chosen)
+                if not worker.is_cancelled:
+                    self.app.call_from_thread(self._show, chosen, rows)
+
         if chosen.search or chosen.rule:
             self._head("searching…")
-            self.run_worker(slowly, thread=True)
+            self.run_worker(lambda: self.attempt(slowly), thread=True)
         else:
             self.attempt(lambda: self._show(chosen, listed(chosen)))
 
@@ -146,7 +135,7 @@ class ListScreen(View):
 
     def _head(self, state: str) -> None:
         status = Text(f"{self.chosen}: {state}", STYLES["dim"])
-        if problems := self.view.source.problems():
+        if problems := self.view.problems():
             status.append(f" · ! shows {count(len(problems), 'problem')}", STYLES["warn"])
         self.head(f"{self.view.name} · {self.view.headline()}", status)
 

@@ -73,7 +73,7 @@ class ConversationsView:
             self.rows.append(row)
             yield
         self.loaded = True
-        with self._reading:
+        if texts:
             self._texts = read
 
     def texts(self, stop: Callable[[], bool] = lambda: False) -> dict[Any, bytes]:
@@ -85,6 +85,16 @@ class ConversationsView:
                         return {}
                 self._texts = read
             return self._texts
+
+    def problems(self) -> list[str]:
+        found, memory = self.source.problems(), self.review.location
+        if (
+            memory
+            and self._home
+            and not (self._home.exists() or Path(memory).expanduser().exists())
+        ):
+            return [f"There is no memory at {memory} yet.", *found]
+        return found
 
     def headline(self) -> str:
         verdicts = Counter[str](row.verdict for row in self.rows)
@@ -159,6 +169,7 @@ class ConversationsView:
                 judging.judge_turn(review.config, *where, passed, comment, whole, review.by)
             )
             source.reread()
+            self._texts = None
             self.load()
         review.forget()
         return (

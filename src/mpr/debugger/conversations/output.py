@@ -35,7 +35,7 @@ def list_json(view: ConversationsView, rows: Sequence[Row], case: Case | None) -
         | {"turns": list(r.turns), "tools": sorted(set(r.tools)), "rules": sorted(r.rules)}
         for r in rows
     ]
-    found = {"conversations": len(view.rows), "rows": listed, "problems": view.source.problems()}
+    found = {"conversations": len(view.rows), "rows": listed, "problems": view.problems()}
     return found | {"rule": _case_json(case)} if case else found
 
 

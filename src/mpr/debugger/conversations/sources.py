@@ -142,7 +142,7 @@ class RecordedSource:
         recorded = self._recorded[row.place[0]]
         for id_ in row.turns:
             listing = recorded.listings[id_]
-            usual = recorded.folder / listing["time"][:10] / id_
+            usual = recorded.folder.joinpath(listing["time"][:10], id_)
             yield listing.get("comment", "")
             try:
                 path = usual if usual.is_dir() else recorded.path(id_)
