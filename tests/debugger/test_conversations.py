@@ -169,3 +169,16 @@ def test_bad_input_names_the_fix(log, command, message):
     words = [{"LOG": log[0], "MEMORY": log[1]}.get(word, word) for word in command.split()]
     with pytest.raises(InputError, match=message):
         cli(*words)
+
+
+def test_a_search_reads_calls_and_results_that_are_content_blocks(tmp_path):
+    use = {"type": "tool_use", "id": "c", "name": "find", "input": {"city": "Oslo"}}
+    result = {"type": "tool_result", "tool_use_id": "c", "content": "Rain."}
+    turns = [
+        ("user", [{"type": "text", "text": "Weather?"}]),
+        ("assistant", [use]),
+        ("user", [result]),
+    ]
+    messages = [{"role": role, "content": content} for role, content in turns]
+    (tmp_path / "log.jsonl").write_text(json.dumps({"id": "one", "messages": messages}))
+    assert list(rows(tmp_path / "log.jsonl", "--search", "weather oslo rain")) == ["one"]

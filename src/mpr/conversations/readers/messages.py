@@ -129,18 +129,18 @@ class _Reader:
 
 def texts_of(messages: Iterable[Any]) -> Iterator[str]:
     """What a search reads: all but the system's messages, with nothing parsed."""
-    for role, message in map(opened, messages):
-        if role not in ("system", "other"):
-            content = message.get("content") or message.get("output")
-            yield (
-                content
-                if type(content) is str
-                else text_of(content)
-                if role != "tool"
-                else result_of(content)
-            )
-            if type(content) is list:
-                yield from (result_of(b.get("content")) for b in blocks(content, "tool_result"))
+    for each in messages:
+        # As in `outline_of`, most can be read at a glance.
+        role, content = (each.get("role"), each.get("content")) if type(each) is dict else ("", 0)
+        plain_text = role in ("user", "tool") or (role == "assistant" and len(each) == 2)
+        if plain_text and type(content) is str:
+            yield content
+            continue
+        role, message = opened(each)
+        content = message.get("content") or message.get("output")
+        if content and role not in ("system", "other"):
+            yield result_of(content) if role == "tool" else text_of(content)
+            yield from (result_of(block.get("content")) for block in blocks(content, "tool_result"))
         if role == "agent":
             yield from (f"{asked.name} {asked.arguments}" for asked in calls_of(message))
 

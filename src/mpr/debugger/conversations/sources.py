@@ -107,7 +107,7 @@ class RecordedSource:
         for row in sorted(rows, key=lambda row: row.time or "", reverse=True):
             if self._day is None or self._day in row.days:
                 if texts is not None:
-                    texts[row.place] = searchable("\n".join(self._texts(row)))
+                    texts[row.place] = b"\n".join(map(searchable, self._texts(row)))
                 yield row
 
     def thread(self, row: Row) -> Thread:
