@@ -1,11 +1,14 @@
 """The `commit` node: pass the edits through the gate, then write them with the outcome."""
 
+from contextlib import suppress
+
+from mpr.errors import EpisodeError
+from mpr.memory.learning.outcomes import needed_steps
 from mpr.memory.learning.step import learn_from
 from mpr.memory.mining.plans import shorten
-from mpr.memory.rules.facts import Trail
 from mpr.nodes.context import Context
 from mpr.nodes.state import AgentState, Update, settings_of
-from mpr.records import Episode
+from mpr.records import Episode, Shortened
 
 LESSONS_KEPT = 3
 
@@ -13,19 +16,22 @@ LESSONS_KEPT = 3
 def commit(state: AgentState, context: Context) -> Update:
     episode, settings = state["episode"], settings_of(state)
     assert episode is not None
+    if state["won"] and _shortens(state, context):
+        episode = _shortened(episode, context)
     if state.get("job"):
         # Its caller commits, so that episodes played side by side are judged in a fixed order.
-        return {}
+        return {"episode": episode}
     snapshot, changes = context.snapshot(), None
     if settings.learn == "rules" and context.memory is not None and state["outcome"] != "error":
         changes = learn_from(
             episode, context.memory, list(context.wins), replay_safe=context.traits.replay_safe
         )
         if state["won"]:
-            context.wins.append(_needed_steps(episode, context))
+            context.wins.append(needed_steps(episode))
     if context.record:
         context.record(episode, snapshot, changes)
     return {
+        "episode": episode,
         "decisions": state["decisions"] + (changes.decisions if changes else []),
         "lessons": with_lesson(state["lessons"], episode),
         "retry": state["outcome"] == "lost"
@@ -41,8 +47,17 @@ def with_lesson(lessons: list[str], episode: Episode) -> list[str]:
     return [*lessons, episode["lesson"]["reflection"]][-LESSONS_KEPT:]
 
 
-def _needed_steps(episode: Episode, context: Context) -> Trail:
-    if not context.traits.replay_safe:
-        return Trail.of(episode)
-    moves, _ = shorten(episode, context.sessions.replay)
-    return Trail.walk(episode["id"], episode["task"], episode["start"], moves)
+def _shortens(state: AgentState, context: Context) -> bool:
+    settings = settings_of(state)
+    if settings.learn != "rules" or not context.traits.replay_safe:
+        return False
+    # A model-free actor's many wins are left to the study between rounds, and a fork's to nobody.
+    now = not state.get("job") or (settings.reflect and not isinstance(context.actor, str))
+    return settings.gate and now
+
+
+def _shortened(win: Episode, context: Context) -> Episode:
+    with suppress(EpisodeError):  # A replay that fails takes nothing from the win.
+        moves, steps = shorten(win, context.sessions.replay)
+        return {**win, "shortened": Shortened(moves=moves, replay_steps=steps)}
+    return win

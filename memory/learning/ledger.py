@@ -2,7 +2,7 @@
 
 from collections import ChainMap
 from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import Any, NotRequired, cast
 
 from typing_extensions import TypedDict
 
@@ -18,6 +18,7 @@ class SavedCommit(TypedDict):
     revisions: list[Json]
     evidence: list[tuple[str, Json]]
     decisions: list[Decision]
+    replay_steps: NotRequired[int]
 
 
 @dataclass
@@ -27,13 +28,17 @@ class Commit:
     revisions: list[StoredRule] = field(default_factory=list)
     evidence: list[tuple[str, Evidence]] = field(default_factory=list)
     decisions: list[Decision] = field(default_factory=list)
+    replay_steps: int = 0
 
     def as_json(self) -> SavedCommit:
-        return {
+        saved: SavedCommit = {
             "revisions": [rule.model_dump(mode="json") for rule in self.revisions],
             "evidence": [(id_, each.model_dump(mode="json")) for id_, each in self.evidence],
             "decisions": self.decisions,
         }
+        if self.replay_steps:
+            saved["replay_steps"] = self.replay_steps
+        return saved
 
     @classmethod
     def from_json(cls, event: Json) -> "Commit":
@@ -43,6 +48,7 @@ class Commit:
             [StoredRule.model_validate(rule) for rule in data["revisions"]],
             [(id_, Evidence.model_validate(each)) for id_, each in data["evidence"]],
             data["decisions"],
+            data.get("replay_steps", 0),
         )
 
 

@@ -1,22 +1,22 @@
 """Moving rules up and down on the evidence that ordinary episodes give for free."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 from mpr.memory.learning.backtest import Precedent, blocked_win, fires_in, precedent_of
 from mpr.memory.learning.gate import Gate
 from mpr.memory.learning.ledger import Commit, Ledger
 from mpr.memory.learning.merit import History
+from mpr.memory.learning.obedience import obeyed_in
+from mpr.memory.learning.promotion import Tally
 from mpr.memory.recall.retrieval import cue_at
 from mpr.memory.rules.facts import Trail
-from mpr.memory.rules.odds import SURE, chance_above, is_poor
+from mpr.memory.rules.odds import is_poor
 from mpr.memory.rules.vocabulary import vocabulary_of
 from mpr.memory.store.snapshot import Snapshot
 from mpr.records import Episode
 from mpr.rule import Evidence, StoredRule
-
-TASKS_TO_PROMOTE = 3
 
 
 def judge(
@@ -28,10 +28,14 @@ def judge(
 ) -> Commit:
     """Everything that one finished episode changes in the memory."""
     ledger, settings, trail = Ledger(snapshot), episode["settings"], precedent_of(episode)
-    ledger.commit.evidence += [pair for pair in evidence_of(episode) if pair[0] in ledger.rules]
+    obeyed = obeyed_in(episode) if replay_safe and settings["gate"] else ()
+    ledger.commit.evidence += [e for e in evidence_of(episode, obeyed) if e[0] in ledger.rules]
+    own_win = [trail] if episode["outcome"] == "won" and not replay_safe else []
+    if "shortened" in episode:
+        own_win = [needed_steps(episode)]
+        ledger.commit.replay_steps = episode["shortened"]["replay_steps"]
     if settings["gate"]:
-        whole_win = [trail] if episode["outcome"] == "won" and not replay_safe else []
-        recheck(ledger, [trail], whole_win, history)
+        recheck(ledger, [trail], own_win, history)
         if replay_safe:
             for id_, _ in ledger.commit.evidence:
                 _weigh(ledger, ledger.rules[id_], episode["actor"], settings["review"])
@@ -49,7 +53,14 @@ def judge(
     return ledger.commit
 
 
-def evidence_of(episode: Episode) -> list[tuple[str, Evidence]]:
+def needed_steps(win: Episode) -> Trail:
+    """All of its steps, unless it was shortened."""
+    if "shortened" not in win:
+        return Trail.of(win)
+    return Trail.walk(win["id"], win["task"], win["start"], win["shortened"]["moves"])
+
+
+def evidence_of(episode: Episode, obeyed: Collection[str] = ()) -> list[tuple[str, Evidence]]:
     steps = episode["steps"]
     recalled = {hit["id"] for step in steps if step["recall"] for hit in step["recall"]["injected"]}
     fired = Counter(id_ for step in steps for id_ in step["fired"])
@@ -65,6 +76,7 @@ def evidence_of(episode: Episode) -> list[tuple[str, Evidence]]:
                 recalled=id_ in recalled,
                 fired=fired[id_],
                 shadow=shadow[id_],
+                obeyed=id_ in obeyed,
             ),
         )
         for id_ in sorted(recalled | fired.keys() | shadow.keys())
@@ -110,13 +122,10 @@ def promote(
 def _weigh(ledger: Ledger, rule: StoredRule, actor: str, review: bool) -> None:
     if rule.approved or not rule.active or not rule.executable:
         return
-    fired = [each for each in ledger.evidence(rule.id) if each.actor == actor and each.fired]
-    # Each task counts once, or retries of one hard task would outvote all the others.
-    won = {each.task: each.episode for each in fired if each.won}
-    lost = {each.task: each.episode for each in fired if each.task not in won}
-    record = f"With it enforced, {actor} won {len(won)} of {len(won) + len(lost)} tasks."
-    confirmed = len(won) >= TASKS_TO_PROMOTE and chance_above(0.5, len(won), len(lost)) >= SURE
-    if rule.status == "advisory" and confirmed:
+    tally = Tally.of(rule, ledger.evidence(rule.id), actor)
+    won, lost = tally.won, tally.lost
+    record = f"With it enforced or obeyed, {actor} won {len(won)} of {len(won) + len(lost)} tasks."
+    if rule.status == "advisory" and tally.confirmed:
         promote(ledger, rule, record, list(won.values()), actor, review)
     elif rule.status == "enforced" and is_poor(len(won), len(lost)):
         behind = tuple(lost.values())[:20]

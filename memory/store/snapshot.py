@@ -56,10 +56,12 @@ class _Entry(NamedTuple):
     recalled: bool
     fired: int
     shadow: int
+    obeyed: bool
 
     @classmethod
     def of(cls, e: Evidence) -> "_Entry":
-        return cls(intern(e.task), intern(e.actor), e.won, e.late, e.recalled, e.fired, e.shadow)
+        task, actor = intern(e.task), intern(e.actor)
+        return cls(task, actor, e.won, e.late, e.recalled, e.fired, e.shadow, e.obeyed)
 
     def whole(self, episode: str) -> Evidence:
         return Evidence(episode=episode, **self._asdict())

@@ -183,6 +183,14 @@ class Shown(TypedDict):
     status: str
 
 
+class Shortened(TypedDict):
+    """A win without the steps that it did not need."""
+
+    moves: list[Move]
+    replay_steps: int
+    """What it cost to find that out."""
+
+
 class Episode(TypedDict):
     id: str
     kind: Literal["attempt", "trial"]
@@ -206,6 +214,7 @@ class Episode(TypedDict):
     """The error would meet other episodes too."""
     signals: list[Signal]
     lesson: Lesson | None
+    shortened: NotRequired[Shortened]
     seconds: float
 
 

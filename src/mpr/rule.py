@@ -60,6 +60,7 @@ class Evidence(BaseModel):
     recalled: bool = False
     fired: int = Field(0, description="Steps at which it was enforced and narrowed the choice.")
     shadow: int = Field(0, description="Steps at which it would have blocked the action taken.")
+    obeyed: bool = Field(False, exclude_if=not_, description="It had a say, and the actor kept it.")
 
     @property
     def followed(self) -> bool:

@@ -55,18 +55,20 @@ def list_rules(
 
 @app.command()
 def show(id: Id, memory: Memory = None, namespace: Namespace = None, as_json: Json = False) -> None:
-    """Show one rule, with its history and evidence."""
+    """Show one rule: what it still needs, its history and its evidence."""
+    from mpr.memory.learning.promotion import needs
     from mpr.memory.store.curation import packs_of
 
     store = open_memory(memory, namespace, frozen=True)
     rule, snapshot = store.get(id), store.snapshot()
     history, evidence = snapshot.history(rule.id), snapshot.evidence(rule.id)
-    marks = snapshot.marks(rule.id)
+    marks, missing = snapshot.marks(rule.id), needs(rule, evidence)
     if as_json:
         past = [each.model_dump(mode="json", exclude={"wins", "losses"}) for each in history]
         played = [each.model_dump() for each in evidence]
         marked = [each.model_dump() for each in marks]
-        print_json(_as_json(rule) | {"history": past, "evidence": played, "marks": marked})
+        more = {"needs": missing, "history": past, "evidence": played, "marks": marked}
+        print_json(_as_json(rule) | more)
         return
     blocks, allows = len(rule.blocks), len(rule.allows)
     facts = {
@@ -85,6 +87,9 @@ def show(id: Id, memory: Memory = None, namespace: Namespace = None, as_json: Js
     for name, value in facts.items():
         if value:
             say(f"{name:<12} {one_line(value)}")
+    say("\nNeeds")
+    for line in missing:
+        say(f"  {one_line(line)}")
     say("\nHistory")
     for each in history:
         signature = _signature(each.by, each.at)
@@ -101,11 +106,14 @@ def show(id: Id, memory: Memory = None, namespace: Namespace = None, as_json: Js
     rows = []
     for actor in sorted({each.actor for each in evidence}):
         own = [
-            (1, bool(e.won), e.recalled, e.fired, e.shadow) for e in evidence if e.actor == actor
+            (1, bool(e.won), e.recalled, e.obeyed, e.fired, e.shadow)
+            for e in evidence
+            if e.actor == actor
         ]
         rows.append((actor, *map(sum, zip(*own, strict=True))))
     if rows:
-        print_table("Evidence", ("actor", "episodes", "won", "recalled", "fired", "shadow"), rows)
+        columns = ("actor", "episodes", "won", "recalled", "obeyed", "fired", "shadow")
+        print_table("Evidence", columns, rows)
 
 
 @app.command()
