@@ -1,5 +1,5 @@
 # Model-written from the airline agent policy of sierra-research's tau-bench and tau2-bench (MIT).
-# Where versions of that policy differ, it follows the latest. docs/rules.md lists what it leaves out.
+# Where versions of that policy differ, it follows the latest. docs/guarding.md lists what it leaves out.
 # It shows what conditions can say. It was not learned, and it is not tuned to any conversation.
 format: 1
 description: An airline's support policy, as preconditions on its tools. Model-written.
