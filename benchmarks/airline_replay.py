@@ -6,6 +6,7 @@ Each conversation is played again, turn by turn, through `create_agent` and the 
 examples/packs/airline.yaml. Every other one uses a checkpointer. No model answers.
 """
 
+import argparse
 import json
 import logging
 import sys
@@ -42,4 +43,6 @@ def main(files: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]) if sys.argv[1:] else __doc__)
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("logs", nargs="+")
+    sys.exit(main(parser.parse_args().logs))

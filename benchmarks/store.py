@@ -3,8 +3,8 @@
 python benchmarks/store.py [RULES]
 """
 
+import argparse
 import multiprocessing
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -75,4 +75,6 @@ def main(count: int) -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]) if sys.argv[1:] else 1000)
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("rules", type=int, nargs="?", default=1000)
+    main(parser.parse_args().rules)

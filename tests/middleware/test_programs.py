@@ -8,14 +8,15 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
-from middleware_snippet import ADVICE, ROOT, run_snippet, snippets
+from middleware_snippet import ADVICE, run_snippet, snippets
+from places import ROOT
 from typer.testing import CliRunner
 
 from mpr.cli import app
 from mpr.middleware import RuleMiddleware
 
 
-@pytest.mark.parametrize("snippet", snippets(), ids=["graph", "middleware"])
+@pytest.mark.parametrize("snippet", snippets(), ids=range(len(snippets())))
 def test_the_readmes_snippet_runs_as_written(tmp_path, snippet):
     assert run_snippet(tmp_path, snippet) == [ADVICE]
 

@@ -5,12 +5,11 @@ The model is a scripted server. Usage: python tests/support/middleware_snippet.p
 
 import json
 import os
-import re
 import subprocess
 import sys
 from pathlib import Path
 
-from places import ROOT
+from pages import README, blocks
 from scripted import ScriptedServer, in_turn
 
 from mpr.memory.store.memory import RuleMemory
@@ -20,7 +19,8 @@ OWN = ("nodes", "graphs", "memory")
 
 
 def snippets():
-    return re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
+    """Those that learn from feedback."""
+    return [block.text for block in blocks(README) if ".feedback(" in block.text]
 
 
 def run_snippet(project, snippet):
