@@ -6,6 +6,7 @@ from mpr.memory.learning.logs.briefs import ROOMS
 from mpr.memory.learning.logs.groups import new_group, read_tools
 from mpr.memory.learning.reports import Estimate
 from mpr.nodes.learning.context import LearningContext, LearningState
+from mpr.text import estimate_tokens
 
 
 def survey(state: LearningState, context: LearningContext) -> LearningState:
@@ -36,7 +37,7 @@ def estimate(context: LearningContext, with_model: bool) -> Estimate:
         groups=groups,
         min_calls=2 if asks else least,
         max_calls=most,
-        max_input_tokens=most * (ROOMS[0] + len(context.policy)) // 3,
+        max_input_tokens=most * (ROOMS[0] // 3 + estimate_tokens(context.policy)),
     )
 
 

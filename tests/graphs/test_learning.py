@@ -180,6 +180,15 @@ def test_with_nothing_to_find_it_says_so_and_a_dry_run_asks_and_writes_nothing(t
     assert "No rule that blocks holds" in result.stdout and "line 21" in result.stderr
 
 
+def test_a_dry_run_counts_a_token_for_each_character_of_a_chinese_policy(tmp_path):
+    policy = tmp_path / "policy.md"
+    policy.write_text("退款" * 500, encoding="utf-16")
+    command = ("learn", SHOP, "--memory", tmp_path / "rules", "--model", "local", "--dry-run")
+    without = json.loads(run(*command, "--json", "--no-policy").stdout)
+    given = json.loads(run(*command, "--json", "--policy", policy).stdout)
+    assert given["max_input_tokens"] - without["max_input_tokens"] == 1000 * given["max_calls"]
+
+
 def test_example_calls_run_on_import_and_without_logs(tmp_path):
     looked = [{"name": "look", "result": {"order": 1, "total": 10}}]
     over, within = ({"args": {"order": 1, "amount": n}, "history": looked} for n in (11, 10))
