@@ -3,7 +3,7 @@
 START -> reset -> recall -> actor -> guard -> step -> evaluator
 guard      rejected -> actor
 evaluator  continue -> recall | lost -> reflector -> distiller -> commit | won -> commit
-           memory frozen, or an error -> END
+           won after a loss -> distiller | memory frozen, or an error -> END
 commit     -> review, if switched on | lost with attempts left -> reset | otherwise END
 """
 
@@ -19,7 +19,7 @@ from mpr.graphs.learning_edges import add_learning_edges
 from mpr.nodes.actor import actor
 from mpr.nodes.commit import commit
 from mpr.nodes.context import Context
-from mpr.nodes.distiller import distiller
+from mpr.nodes.distiller import distiller, loss_to_compare
 from mpr.nodes.environment import failed, reset, step
 from mpr.nodes.evaluator import evaluator, learns
 from mpr.nodes.guard import guard
@@ -59,12 +59,16 @@ def agent_graph(
         state = state | chosen
         return {**chosen, **reset(state, context_for(state))}
 
-    def after_evaluator(state: AgentState) -> Literal["recall", "reflector", "commit", "__end__"]:
+    def after_evaluator(
+        state: AgentState,
+    ) -> Literal["recall", "reflector", "distiller", "commit", "__end__"]:
         if state["outcome"] is None:
             return "recall"
         context = context_for(state)
         if not learns(state, context, state["outcome"]):
             return "__end__"
+        if loss_to_compare(state, context):
+            return "distiller"
         reflects = state["outcome"] == "lost" and settings_of(state).reflect and context.reflector
         return "reflector" if reflects else "commit"
 

@@ -4,9 +4,11 @@ from contextlib import suppress
 
 from mpr.errors import EpisodeError
 from mpr.memory.learning.outcomes import needed_steps
+from mpr.memory.learning.reflection import reads_notes
 from mpr.memory.learning.step import learn_from
 from mpr.memory.mining.plans import shorten
 from mpr.nodes.context import Context
+from mpr.nodes.distiller import loss_to_compare
 from mpr.nodes.state import AgentState, Update, settings_of
 from mpr.records import Episode, Shortened
 
@@ -24,7 +26,12 @@ def commit(state: AgentState, context: Context) -> Update:
     snapshot, changes = context.snapshot(), None
     if settings.learn == "rules" and context.memory is not None and state["outcome"] != "error":
         changes = learn_from(
-            episode, context.memory, list(context.wins), replay_safe=context.traits.replay_safe
+            episode,
+            context.memory,
+            list(context.wins),
+            replay_safe=context.traits.replay_safe,
+            state_facts=context.traits.state_facts,
+            loss=loss_to_compare(state, context),
         )
         if state["won"]:
             context.wins.append(needed_steps(episode))
@@ -42,9 +49,13 @@ def commit(state: AgentState, context: Context) -> Update:
 
 def with_lesson(lessons: list[str], episode: Episode) -> list[str]:
     """Reflexion's memory: the last few reflections on this one task."""
-    if episode["settings"]["learn"] != "lessons" or episode["lesson"] is None:
+    lesson, settings = episode["lesson"], episode["settings"]
+    if lesson is None or episode["outcome"] != "lost" or not reads_notes(settings):
         return lessons
-    return [*lessons, episode["lesson"]["reflection"]][-LESSONS_KEPT:]
+    # Reflexion, as a baseline, believes whatever was written.
+    sound = not lesson["ungrounded"] or settings["learn"] == "lessons"
+    note = f"{lesson['reflection'] * sound} {lesson.get('note', '')}".strip()
+    return [*lessons, note][-LESSONS_KEPT:] if note else lessons
 
 
 def _shortens(state: AgentState, context: Context) -> bool:
@@ -53,7 +64,7 @@ def _shortens(state: AgentState, context: Context) -> bool:
         return False
     # A model-free actor's many wins are left to the study between rounds, and a fork's to nobody.
     now = not state.get("job") or (settings.reflect and not isinstance(context.actor, str))
-    return settings.gate and now
+    return bool(settings.plans) or (settings.gate and now)
 
 
 def _shortened(win: Episode, context: Context) -> Episode:

@@ -6,9 +6,11 @@ from difflib import get_close_matches
 from uuid import uuid4
 
 from mpr.errors import EpisodeError, InputError
+from mpr.memory.learning.plans import nearest
+from mpr.memory.rules.facts import goal_of
 from mpr.nodes.context import Context
 from mpr.nodes.state import AgentState, Job, Update
-from mpr.records import Seen, Step, Try
+from mpr.records import Seen, ShownPlan, Step, Try
 from mpr.rule import shown
 from mpr.text import one_line
 
@@ -27,6 +29,8 @@ def reset(state: AgentState, context: Context) -> Update:
         attempt=state["attempt"] + 1 if retry else job.get("attempt", 1),
         settings=state["settings"] if retry else job.get("settings") or context.settings.as_json(),
         lessons=state["lessons"] if retry else job.get("lessons", []),
+        plans=job.get("plans", []),
+        loss=state["episode"] if retry else job.get("loss"),
         decisions=state["decisions"] if retry else [],
         key=uuid4().hex,
         began=time.time(),
@@ -58,6 +62,8 @@ def reset(state: AgentState, context: Context) -> Update:
     past = [snapshot.rules[id_] for id_ in hits if id_ in snapshot.rules]
     fresh["rules"] = {rule.id: shown(rule) for rule in past if rule.active}
     fresh["recalled"] = [rule["text"] for rule in fresh["rules"].values()]
+    if "plans" not in job:
+        fresh["plans"] = _plans_for(fresh, context)
     fresh["memory_version"] = snapshot.version if context.memory else None
     fresh["observation"] = (steps[-1]["result"] if steps else fresh["start"])["text"]
     return fresh
@@ -108,6 +114,15 @@ def step(state: AgentState, context: Context) -> Update:
         "recall": None,
         "tries": [],
     }
+
+
+def _plans_for(state: AgentState, context: Context) -> list[ShownPlan]:
+    position = context.position(state)
+    if not position.settings.plans or isinstance(context.actor, str):
+        return []
+    wanted = (context.traits.name, state["task"], goal_of(state["start"]), position.settings.plans)
+    plans = nearest(position.snapshot.plans, *wanted)
+    return [ShownPlan(task=p.task, goal=p.goal, actions=list(p.actions)) for p in plans]
 
 
 def _known_task(task: str | None, context: Context) -> str:

@@ -80,6 +80,8 @@ def _record(state: AgentState, context: Context, outcome: Outcome, stop: str) ->
         lesson=None,
         seconds=round(time.time() - state["began"], 3),
     )
+    if plans := state.get("plans"):
+        episode["plans"] = plans
     if episode["kind"] == "attempt":
         episode["signals"] = signals_of(episode)
     return episode

@@ -6,8 +6,20 @@ from typing import Annotated, Any, Literal, cast
 from pydantic import Field
 from typing_extensions import TypedDict
 
-from mpr.memory.learning.reflection import Background
-from mpr.records import Decision, Episode, Json, Outcome, Recall, Rejection, Seen, Shown, Step, Try
+from mpr.memory.learning.trajectory import Background
+from mpr.records import (
+    Decision,
+    Episode,
+    Json,
+    Outcome,
+    Recall,
+    Rejection,
+    Seen,
+    Shown,
+    ShownPlan,
+    Step,
+    Try,
+)
 from mpr.settings import SavedSettings, Settings
 
 _TASK = "A task's id. Leave it out to play the first task."
@@ -22,10 +34,14 @@ class Job(TypedDict, total=False):
     attempt: int
     settings: SavedSettings
     lessons: list[str]
-    """Notes from this task's earlier attempts, when `learn` is `lessons`."""
+    """Notes from this task's earlier attempts."""
+    loss: Episode
+    """The attempt before this one, to compare a win with."""
     background: Background
     steps: list[Step]
     """A fork's shared past."""
+    plans: list[ShownPlan]
+    """A fork's examples."""
     action: str
     """A fork's first action."""
 
@@ -94,6 +110,8 @@ class AgentState(JobOutput, total=False):
     dropped: int
     """How many early steps are left out of the prompt, after a context overflow."""
     lessons: list[str]
+    plans: list[ShownPlan]
+    loss: Episode | None
     began: float
     fatal: bool
     retry: bool

@@ -10,12 +10,14 @@ from dataclasses import dataclass
 from mpr.environment import Traits
 from mpr.memory.recall.retrieval import rule_lines
 from mpr.models.asking import Prompts
-from mpr.nodes.state import AgentState
-from mpr.records import Message, NativeCall, Recall, Seen, Shown, Try
+from mpr.nodes.state import AgentState, settings_of
+from mpr.records import Message, NativeCall, Recall, Seen, Shown, ShownPlan, Try
 from mpr.syntax import syntax_of
 from mpr.text import quoted, untagged
 
 MAX_LISTED = 80
+REMINDERS = (40, 30, 20, 10, 5, 2, 1)
+"""The actor is told when this many steps are left. A model cannot count its own."""
 _NAME = re.compile(r"[\w-]{1,64}", re.ASCII)
 """A server refuses a history in which a call has any other name."""
 
@@ -41,8 +43,14 @@ def actor_prompt(
     """`allowed` is what the guard leaves now. `native`: the model is given the tools to call."""
     start = state["start"]
     forms = tuple(forms[0] for forms in start.get("syntax", {}).values())
+    settings = settings_of(state)
+    budget = settings.max_steps if settings.show_budget and "tools" not in start else 0
     system = render(
-        "actor", instructions=traits.instructions, examples=traits.examples, forms=forms
+        "actor",
+        budget=budget,
+        instructions=traits.instructions,
+        examples=traits.examples,
+        forms=forms,
     )
     if native:
         system = render("actor_with_tools", instructions=start.get("system"))
@@ -55,10 +63,12 @@ def actor_prompt(
         recalls = [turn.recall]
         parts = [f"Observation: {untagged(turn.seen['text'])}"]
         if index == 0:
-            parts = _opening(start, state["lessons"])
+            parts = _opening(start, state["lessons"], state.get("plans", []))
         elif dropped and index == dropped + 1:
             parts.insert(0, f"({dropped} steps are left out here to save space.)")
             recalls = [each.recall for each in turns[1 : index + 1]]
+        if index and budget - index in REMINDERS:
+            parts.append(f"Steps left: {budget - index}")
         parts += _rules(recalls, state["rules"])
         if list_actions and turn.allowed is not None and len(turn.allowed) > 1:
             parts.append(_changes(listed, turn.allowed))
@@ -103,10 +113,15 @@ def _turns(state: AgentState, allowed: Sequence[str] | None) -> Iterator[_Turn]:
     yield _Turn(seen, state["recall"], state["tries"], allowed, None)
 
 
-def _opening(start: Seen, lessons: Sequence[str]) -> list[str]:
+def _opening(start: Seen, lessons: Sequence[str], plans: Sequence[ShownPlan]) -> list[str]:
     parts = [untagged(start["text"])]
     if start.get("task", "") not in start["text"]:
         parts.append(f"Task: {untagged(start['task'])}")
+    if plans:
+        parts += ["Plans that won other tasks, without the search. Things may be elsewhere here:"]
+        parts += [
+            f"- {quoted(p['goal'], 300)} => {quoted('; '.join(p['actions']), 900)}" for p in plans
+        ]
     if lessons:
         parts += ["Your notes from earlier attempts at this task:"]
         parts += [f"- {quoted(lesson)}" for lesson in lessons]

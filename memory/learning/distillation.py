@@ -1,4 +1,4 @@
-"""Distillation: turn a grounded reflection into a few edits of the memory."""
+"""Distillation: turn a grounded reflection, or a loss and a win, into a few edits of the memory."""
 
 import json
 from dataclasses import dataclass
@@ -7,9 +7,11 @@ from mpr.conversations.episodes import conversation_of
 from mpr.memory.learning.backtest import CallTrail
 from mpr.memory.learning.edits import MAX_EDITS, edits_schema, read_edits
 from mpr.memory.learning.gate import CLOSE, opposed
-from mpr.memory.learning.reflection import Background, describe, render, within_context
+from mpr.memory.learning.particulars import numbered_kinds
+from mpr.memory.learning.reflection import within_context
+from mpr.memory.learning.trajectory import Background, describe, render
 from mpr.memory.learning.transcripts import sample_facts, steps_of
-from mpr.memory.rules.facts import Trail
+from mpr.memory.rules.facts import Trail, goal_of
 from mpr.memory.rules.power import in_order
 from mpr.memory.rules.vocabulary import ACTION_FACTS, CALL_FACTS, FACTS, Vocabulary
 from mpr.memory.rules.words import words_of
@@ -36,10 +38,27 @@ class Distiller:
         assert lesson is not None
         if lesson["ungrounded"]:
             return lesson
+        return self._with_edits(lesson, episode, background, None)
+
+    def compare(self, loss: Episode, win: Episode, background: Background) -> Lesson:
+        """The win's lesson: what it did that an earlier attempt at its task did not."""
+        earlier = loss["lesson"]
+        sound = earlier if earlier and not earlier["ungrounded"] else None
+        lesson = comparison(loss)
+        given = lesson | {
+            "reflection": sound["reflection"] if sound else "",
+            "blamed": sound["blamed"] if sound else None,
+        }
+        edited = self._with_edits(given, loss, background, win)
+        return edited | {"reflection": lesson["reflection"], "blamed": None}
+
+    def _with_edits(
+        self, lesson: Lesson, episode: Episode, background: Background, win: Episode | None
+    ) -> Lesson:
         calls = list(lesson["calls"])
 
         def draft(steps: int) -> tuple[list[Edit], list[str]]:
-            prompt = self._prompt(episode, lesson, background, steps)
+            prompt = self._prompt(episode, lesson, background, steps, win)
             edits, problems = self._ask(prompt, calls, episode)
             if not problems:
                 return edits, problems
@@ -69,7 +88,8 @@ class Distiller:
     ) -> tuple[list[Edit], list[str]]:
         conversation = conversation_of(episode)
         scenes = CallTrail.of(conversation).scenes if conversation else ()
-        return read_edits(reply, self.vocabulary, strict, scenes)
+        kinds = () if conversation else numbered_kinds([Trail.of(episode)])
+        return read_edits(reply, self.vocabulary, strict, scenes, kinds)
 
     def _matched(self, edit: Edit, calls: list[Call]) -> Edit:
         """New advice that is close to old advice is shown beside it: are they the same?"""
@@ -88,11 +108,17 @@ class Distiller:
         return edit
 
     def _prompt(
-        self, episode: Episode, lesson: Lesson, background: Background, steps: int
+        self,
+        episode: Episode,
+        lesson: Lesson,
+        background: Background,
+        steps: int,
+        win: Episode | None,
     ) -> list[Message]:
         rules = [_line(rule) for rule in self._related(episode, lesson, steps)]
         case = {"episode": describe(episode, background, steps), "rules": rules}
         case |= {"goals": background.get("goals", []), "reflection": lesson["reflection"]}
+        case["win"] = describe(win, Background(), steps) if win else ""
         if conversation := conversation_of(episode):
             step = lesson.get("cited") or len(steps_of(conversation))
             sample = sample_facts(conversation, step)
@@ -105,11 +131,12 @@ class Distiller:
             )
         else:
             step = lesson["blamed"] or len(episode["steps"])
-            sample, system = _sample(episode, step), self._for_a_game(episode)
+            sample = _sample(episode, step, self.vocabulary)
+            system = self._for_a_game(episode, compared=win is not None)
         user = render("distiller_case", step=step, sample=sample, **case)
         return [Message(role="system", content=system), Message(role="user", content=user)]
 
-    def _for_a_game(self, episode: Episode) -> str:
+    def _for_a_game(self, episode: Episode, compared: bool) -> str:
         facts = FACTS | {
             f"state.{key}": text for key, text in (self.vocabulary.state or {}).items()
         }
@@ -120,6 +147,7 @@ class Distiller:
         return render(
             "distiller",
             own=self.instructions,
+            compared=compared,
             facts=facts,
             actions=calls | forms,
             listed="actions" in episode["start"],
@@ -133,19 +161,35 @@ class Distiller:
         """Rules that acted in the episode, the nearest in meaning, then the other executable."""
         rules = self.snapshot.rules
         acted = [rules[id_] for step in episode["steps"] for id_ in step["fired"] if id_ in rules]
-        near = [rule for rule, _ in self.snapshot.similar(lesson["reflection"], 5)]
+        about = lesson["reflection"] or goal_of(episode["start"])
+        near = [rule for rule, _ in self.snapshot.similar(about, 5)]
         others = [rule for rule in self.snapshot.executable if rule.source != "mined"]
         unique = {rule.id: rule for rule in (*acted, *near, *others)}
         return in_order(list(unique.values())[: 8 if self.chat.local else limit])
 
 
-def _sample(episode: Episode, step: int) -> str:
+def comparison(loss: Episode) -> Lesson:
+    """The lesson of the win that followed this loss, as yet with no edits."""
+    return Lesson(
+        reflection=f"This win was compared with the loss {loss['id']}.",
+        blamed=None,
+        against=loss["id"],
+        ungrounded=None,
+        edits=[],
+        problems=[],
+        calls=[],
+    )
+
+
+def _sample(episode: Episode, step: int, vocabulary: Vocabulary) -> str:
     """The values of the facts at one step: one example says more than their descriptions."""
     moments = Trail.of(episode).moments
     if not 1 <= step <= len(moments):
         return ""
     moment = moments[step - 1]
-    facts = moment.situation.facts
+    facts = dict(moment.situation.facts)
+    if known := vocabulary.state:  # A rule that read any other key would be refused.
+        facts["state"] = {key: value for key, value in facts["state"].items() if key in known}
     brief = {name: facts[name] for name in ("words", "last", "offered", "state") if facts[name]}
     return json.dumps({"action": moment.situation.about(moment.action)} | brief, ensure_ascii=False)
 

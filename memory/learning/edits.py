@@ -1,11 +1,12 @@
 """Reading a distiller's reply as edits."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from pydantic import ValidationError
 
 from mpr.errors import InputError
+from mpr.memory.learning.particulars import too_particular
 from mpr.memory.rules.cel import Unknown
 from mpr.memory.rules.conditions import outcome
 from mpr.memory.rules.scene import Scene
@@ -18,12 +19,16 @@ MAX_EDITS = 20
 
 
 def read_edits(
-    reply: Json | None, vocabulary: Vocabulary, strict: bool = True, scenes: Sequence[Scene] = ()
+    reply: Json | None,
+    vocabulary: Vocabulary,
+    strict: bool = True,
+    scenes: Sequence[Scene] = (),
+    kinds: Collection[str] = (),
 ) -> tuple[list[Edit], list[str]]:
     """The usable edits, and what is wrong with the others, in words that allow a repair.
 
     Unless `strict`, a rule whose condition is broken is kept as advice. `scenes` are calls that
-    the rules must be able to run on.
+    the rules must be able to run on, and `kinds` are those of a game's numbered things.
     """
     items = reply.get("edits") if reply else None
     if not isinstance(items, list):
@@ -31,7 +36,10 @@ def read_edits(
     edits, problems = [], []
     for number, item in enumerate(items[:MAX_EDITS], 1):
         try:
-            edits.append(_edit(item, vocabulary, strict, scenes))
+            edit = _edit(item, vocabulary, strict, scenes)
+            if strict and edit["rule"] and (why := too_particular(Rule(**edit["rule"]), kinds)):
+                raise InputError(why)
+            edits.append(edit)
         except InputError as error:
             problems.append(one_line(f"Edit {number}: {error}", 600))
     return edits, problems

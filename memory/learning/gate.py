@@ -3,11 +3,13 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from mpr.errors import InputError
 from mpr.memory.learning.backtest import Precedent, alike, blocked_win, fires_in
 from mpr.memory.learning.ledger import Ledger
 from mpr.memory.learning.merit import History, summary
+from mpr.memory.learning.particulars import numbered_kinds, too_particular
 from mpr.memory.rules.conditions import STOPPING
 from mpr.memory.rules.vocabulary import Vocabulary, check_rule
 from mpr.memory.rules.words import words_of
@@ -97,6 +99,10 @@ class Gate:
     def _episodes(self) -> tuple[str, ...]:
         return tuple(trail.episode for trail in self.seen_in[:20])
 
+    @cached_property
+    def _kinds(self) -> set[str]:
+        return numbered_kinds(self.seen_in)
+
     def _provenance(self, rule: Rule, status: Status) -> Json:
         history = self._history_for(rule)
         return {
@@ -117,6 +123,8 @@ class Gate:
             check_rule(rule, self.vocabulary)
         except InputError as error:
             return f"Not well-formed: {error}"
+        if self.strict and self.source == "model" and (why := too_particular(rule, self._kinds)):
+            return why
         if history := self._history_for(rule):
             twin = self._twin(rule, None)
             others = [old for old in self.ledger.stopping if old.id != replaces and old is not twin]

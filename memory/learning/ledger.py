@@ -9,7 +9,7 @@ from typing_extensions import TypedDict
 from mpr.memory.rules.conditions import STOPPING
 from mpr.memory.store.snapshot import Snapshot
 from mpr.records import Decision, Json, Ruling
-from mpr.rule import Evidence, StoredRule
+from mpr.rule import Evidence, Plan, StoredRule
 
 
 class SavedCommit(TypedDict):
@@ -19,6 +19,7 @@ class SavedCommit(TypedDict):
     evidence: list[tuple[str, Json]]
     decisions: list[Decision]
     replay_steps: NotRequired[int]
+    kept_plans: NotRequired[list[Json]]
 
 
 @dataclass
@@ -29,6 +30,7 @@ class Commit:
     evidence: list[tuple[str, Evidence]] = field(default_factory=list)
     decisions: list[Decision] = field(default_factory=list)
     replay_steps: int = 0
+    plans: list[Plan] = field(default_factory=list)
 
     def as_json(self) -> SavedCommit:
         saved: SavedCommit = {
@@ -38,6 +40,8 @@ class Commit:
         }
         if self.replay_steps:
             saved["replay_steps"] = self.replay_steps
+        if self.plans:
+            saved["kept_plans"] = [plan.model_dump(mode="json") for plan in self.plans]
         return saved
 
     @classmethod
@@ -49,6 +53,7 @@ class Commit:
             [(id_, Evidence.model_validate(each)) for id_, each in data["evidence"]],
             data["decisions"],
             data.get("replay_steps", 0),
+            [Plan.model_validate(plan) for plan in data.get("kept_plans", ())],
         )
 
 

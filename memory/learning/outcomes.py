@@ -1,7 +1,7 @@
 """Moving rules up and down on the evidence that ordinary episodes give for free."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from mpr.memory.learning.backtest import Precedent, blocked_win, fires_in, precedent_of
@@ -9,6 +9,7 @@ from mpr.memory.learning.gate import Gate
 from mpr.memory.learning.ledger import Commit, Ledger
 from mpr.memory.learning.merit import History
 from mpr.memory.learning.obedience import obeyed_in
+from mpr.memory.learning.plans import plan_of
 from mpr.memory.learning.promotion import Tally
 from mpr.memory.recall.retrieval import cue_at
 from mpr.memory.rules.facts import Trail
@@ -25,8 +26,11 @@ def judge(
     wins: Sequence[Precedent],
     replay_safe: bool,
     history: History | None = None,
+    state_facts: Mapping[str, str] | None = None,
+    loss: Episode | None = None,
 ) -> Commit:
-    """Everything that one finished episode changes in the memory."""
+    """Everything that one finished episode changes in the memory. `loss` is the episode that it
+    was compared with."""
     ledger, settings, trail = Ledger(snapshot), episode["settings"], precedent_of(episode)
     obeyed = obeyed_in(episode) if replay_safe and settings["gate"] else ()
     ledger.commit.evidence += [e for e in evidence_of(episode, obeyed) if e[0] in ledger.rules]
@@ -34,17 +38,22 @@ def judge(
     if "shortened" in episode:
         own_win = [needed_steps(episode)]
         ledger.commit.replay_steps = episode["shortened"]["replay_steps"]
+        if settings.get("plans"):
+            ledger.commit.plans.append(plan_of(needed_steps(episode), episode["environment"]))
     if settings["gate"]:
         recheck(ledger, [trail], own_win, history)
         if replay_safe:
             for id_, _ in ledger.commit.evidence:
                 _weigh(ledger, ledger.rules[id_], episode["actor"], settings["review"])
     if lesson := episode["lesson"]:
-        vocabulary = vocabulary_of(episode)
+        vocabulary = vocabulary_of(episode, state_facts)
         where = (episode["environment"], episode["actor"])
         # A cue quotes its episode. Real conversations expire, so a rule must not keep a part.
         cue = cue_at(Trail.of(episode), lesson["blamed"] or 0) if replay_safe else ()
-        gate = Gate(ledger, vocabulary, "model", *where, [trail], wins, settings["gate"], cue)
+        seen_in = [trail]
+        if loss is not None:
+            seen_in, wins = [precedent_of(loss), trail], [*wins, needed_steps(episode)]
+        gate = Gate(ledger, vocabulary, "model", *where, seen_in, wins, settings["gate"], cue)
         gate = replace(gate, history=history)
         for edit in lesson["edits"]:
             gate.apply(edit)

@@ -1,20 +1,47 @@
-"""Telling an id or a name from a category, by how values are spread over a history."""
+"""Rules about one particular thing: a game's numbered thing, or an id or a name in a history."""
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
-from mpr.memory.learning.backtest import CallTrail
+from mpr.memory.learning.backtest import CallTrail, Precedent
 from mpr.memory.rules.cel import condition
 from mpr.memory.rules.past import Entry, comparable
 from mpr.rule import Rule
+from mpr.syntax import kind_of
 
 CATEGORIES = 12
 """A field with more values than this is open-ended."""
 _NAMING = re.compile(r"(?i:(^|[_\W])(id|uuid|e-?mail|(first|last|full|user)_?name))$|[a-z]I[dD]$")
 _CODE = re.compile(r"\w@\w|[a-z][_#-]?\d{3}|^#?\d{5,}$")
+# "Ring a bell 2 times" counts something.
+_NUMBERED = re.compile(r"\b([^\W\d]+) ?(?:#|no\. |number )?\d+\b(?! (?:times|steps|turns)\b)")
 _WORDS = re.compile(r"[^\W_]+")
+
+
+def numbered_kinds(trails: Iterable[Precedent]) -> set[str]:
+    """The kinds of thing that these games tell apart by number, as `door` for `door 2`."""
+    things: set[str] = set()
+    for trail in trails:
+        for moment in () if isinstance(trail, CallTrail) else trail.moments:
+            situation = moment.situation
+            for action in (moment.action, *(situation.offered or ())):
+                things.update(map(str, situation.syntax.parse(action).args.values()))
+            things.update(*moment.result.get("sightings", {}).values())
+    kinds = (kind_of(thing).lower().split() for thing in things if kind_of(thing) != thing)
+    return {words[-1] for words in kinds if words}
+
+
+def too_particular(rule: Rule, kinds: Collection[str]) -> str | None:
+    """Why the rule would not carry over to another task, if it names a numbered thing."""
+    for found in _NUMBERED.finditer(f"{rule.text}\n{rule.when or ''}".lower()):
+        if any(found[1] in (kind, f"{kind}s", f"{kind}es") for kind in kinds):
+            return (
+                f"It names `{found[0]}`, and that number means something else in another task. "
+                "Say what holds for every such thing."
+            )
+    return None
 
 
 class Particulars:

@@ -3,34 +3,21 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from typing_extensions import TypedDict
-
 from mpr.conversations.episodes import conversation_of
 from mpr.errors import ContextOverflow, ModelError
 from mpr.memory.learning.signals import ungrounded
-from mpr.memory.learning.transcripts import describe_conversation, own_step, steps_of
-from mpr.memory.rules.facts import goal_of
-from mpr.models.asking import Prompts, ask
+from mpr.memory.learning.trajectory import Background as Background
+from mpr.memory.learning.trajectory import describe, render
+from mpr.memory.learning.transcripts import own_step, steps_of
+from mpr.models.asking import ask
 from mpr.models.chat import Chat
 from mpr.models.replies import read_json
-from mpr.records import Episode, Lesson, Message, Step
-from mpr.text import one_line, quoted
+from mpr.records import Episode, Json, Lesson, Message
+from mpr.text import one_line
 
 T = TypeVar("T")
 STEPS_SHOWN = (60, 24, 8, 2)
-CHARS_A_STEP = 2500
-SIGNALS_SHOWN = 8
-_SENTENCE = {"type": "string", "minLength": 10, "maxLength": 200}
-
-
-render = Prompts(__file__)
-
-
-class Background(TypedDict, total=False):
-    """What the agent met on other tasks, for the reflector and the distiller to generalise from."""
-
-    goals: list[str]
-    wins: list[tuple[str, list[str]]]
+SENTENCE = {"type": "string", "minLength": 10, "maxLength": 200}
 
 
 def reflect(
@@ -40,9 +27,12 @@ def reflect(
     conversation = conversation_of(episode)
     count = len(steps_of(conversation)) if conversation else None
     step = {"type": "integer", "minimum": 1, "maximum": max(1, count or len(episode["steps"]))}
-    fields = {"step": step, "cause": _SENTENCE, "lesson": _SENTENCE}
+    fields = {"step": step, "cause": SENTENCE, "lesson": SENTENCE}
     schema = {"type": "object", "properties": fields, "required": list(fields)}
-    system = render("reflector", local=chat.local, calls=bool(conversation), own=instructions)
+    retried = not conversation and reads_notes(episode["settings"])
+    system = render(
+        "reflector", local=chat.local, calls=bool(conversation), own=instructions, retried=retried
+    )
 
     def prompt(steps: int) -> list[Message]:
         return [
@@ -61,9 +51,17 @@ def reflect(
         problems=[],
         calls=[call],
     )
+    note = (read_json(call["reply"]) or {}).get("retry")
+    if retried and isinstance(note, str) and not ungrounded(episode, note, None):
+        lesson["note"] = one_line(note, 1000)
     if conversation and blamed:
         lesson |= {"cited": blamed, "blamed": own_step(conversation, blamed, episode)}
     return lesson
+
+
+def reads_notes(settings: Json) -> bool:
+    """Whether, under an episode's settings, a retry is given the reflections on its task."""
+    return settings["learn"] == "lessons" or bool(settings.get("notes"))
 
 
 def within_context(attempt: Callable[[int], T]) -> T:
@@ -74,37 +72,6 @@ def within_context(attempt: Callable[[int], T]) -> T:
         except ContextOverflow:
             continue
     raise ModelError("The model's context is too short to learn in. Make it longer.", final=True)
-
-
-def describe(episode: Episode, background: Background, limit: int) -> str:
-    """The episode for a model to read, without its middle if it has over `limit` steps."""
-    if conversation := conversation_of(episode):
-        return describe_conversation(conversation, limit * CHARS_A_STEP)
-    steps = episode["steps"]
-    # A few long observations get the room that many short ones would have had.
-    width = max(240, 100 * limit // max(1, len(steps)))
-    lines = [_line(number, step, width) for number, step in enumerate(steps, 1)]
-    if len(lines) > limit:
-        lines[limit // 2 : -limit // 2] = [f"({len(lines) - limit} steps left out)"]
-    # One signal of each kind first, so that a flood of one kind hides no other.
-    first = {signal["kind"]: signal for signal in reversed(episode["signals"])}
-    signals = [*first.values(), *(s for s in episode["signals"] if s is not first[s["kind"]])]
-    return render(
-        "episode",
-        goal=goal_of(episode["start"]),
-        start=episode["start"]["text"],
-        steps=lines,
-        stop=episode["stop"],
-        signals=sorted(signals[:SIGNALS_SHOWN], key=lambda signal: signal["step"]),
-        background=background,
-    )
-
-
-def _line(number: int, step: Step, width: int) -> str:
-    line = f"{number}. {quoted(step['action'], 400)} -> {quoted(step['result']['text'], width)}"
-    if step["fired"]:
-        line += f" [choices: {step['choices']}; last rule applied: {step['fired'][-1]}]"
-    return line
 
 
 def read_reflection(reply: str) -> tuple[str, int | None]:

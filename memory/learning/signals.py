@@ -8,6 +8,9 @@ from mpr.records import Episode, Signal, Step
 
 REPEATS = 3
 LONGEST_CYCLE = 4
+HINTS = ("no_effect", "loop")
+"""The signals that a reflector is told of. It reads rejections in their place, and benchmarks/
+hints.py finds `ignored` in every win too. The debugger shows them all."""
 
 _STEP = re.compile(r"\bsteps? #?(\d{1,6})\b")
 _NUMBERED = re.compile(r"\b([a-z]+) (\d+)\b")
@@ -88,6 +91,8 @@ def ungrounded(
     parts = [part for each in seen for part in (each["text"], *each.get("actions", ()))]
     parts += [step["action"] for step in episode["steps"]] + [episode["start"].get("task", "")]
     parts += [signal["detail"] for signal in episode["signals"]] + [episode["stop"]]
+    tries = [each for step in episode["steps"] for each in step["tries"]] + episode["unfinished"]
+    parts += [each["thought"] for each in tries] + [r["text"] for r in episode["rules"].values()]
     things = set(_NUMBERED.findall("\n".join(parts).lower()))
     kinds = {kind for kind, _ in things}
     mentioned = [pair for pair in _NUMBERED.findall(text) if pair[0] in kinds]

@@ -1,6 +1,6 @@
 """The one learning step: from a judged episode to the gate's decisions, written to the memory."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 from mpr.memory.learning.backtest import Precedent
@@ -26,6 +26,8 @@ def learn_from(
     log: CommitLog | None = None,
     late: bool = False,
     history: History | None = None,
+    state_facts: Mapping[str, str] | None = None,
+    loss: Episode | None = None,
 ) -> Commit:
     """The decisions reach the `log` before the memory. So a step that is repeated after a crash
     decides nothing anew, and only writes again, which is harmless. A `late` verdict replaces the
@@ -33,9 +35,9 @@ def learn_from(
     if log is not None and (recorded := log.commit(episode["id"])) is not None:
         commit = Commit.from_json(recorded)
     else:
-        commit = judge(episode, memory.snapshot(), wins, replay_safe, history)
+        commit = judge(episode, memory.snapshot(), wins, replay_safe, history, state_facts, loss)
         commit.evidence = [(id, e.model_copy(update={"late": late})) for id, e in commit.evidence]
         if log is not None:
             log.add_commit(episode["id"], commit.as_json())
-    memory.write(commit.revisions, commit.evidence)
+    memory.write(commit.revisions, commit.evidence, commit.plans)
     return commit

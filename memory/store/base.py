@@ -21,7 +21,7 @@ from mpr.memory.store.server import Server
 from mpr.memory.store.snapshot import Batch, Snapshot, now
 from mpr.memory.store.spool import Folding, Spool
 from mpr.memory.store.worker import finish
-from mpr.rule import Evidence, StoredRule, key_of
+from mpr.rule import Evidence, Plan, StoredRule, key_of
 
 
 class Store:
@@ -102,10 +102,13 @@ class Store:
             raise self._replica.missing()
 
     def write(
-        self, revisions: Sequence[StoredRule] = (), evidence: Sequence[tuple[str, Evidence]] = ()
+        self,
+        revisions: Sequence[StoredRule] = (),
+        evidence: Sequence[tuple[str, Evidence]] = (),
+        plans: Sequence[Plan] = (),
     ) -> None:
-        """Append revisions and (rule id, evidence) pairs, all or none. A repeat is harmless."""
-        self._append(Batch(revisions, evidence))
+        """Append revisions, (rule id, evidence) pairs and plans: all or none, and once."""
+        self._append(Batch(revisions, evidence, plans=plans))
 
     def note(
         self, evidence: Sequence[tuple[str, Evidence]], spool: str | Path | None = None

@@ -7,7 +7,7 @@ from itertools import pairwise
 from mpr.errors import InputError
 from mpr.memory.rules.cel import tokens
 from mpr.memory.store.snapshot import Batch
-from mpr.rule import ANNOTATIONS, Evidence, Mark, StoredRule
+from mpr.rule import ANNOTATIONS, Evidence, Mark, Plan, StoredRule
 
 FORMAT = 2
 
@@ -44,6 +44,8 @@ def encode(batch: Batch) -> str:
         "evidence": [[id, each.model_dump()] for id, each in batch.evidence],
         "marks": [[id, each.model_dump()] for id, each in batch.marks],
     }
+    if batch.plans:
+        record["plans"] = [plan.model_dump() for plan in batch.plans]
     return json.dumps(record, separators=(",", ":"))
 
 
@@ -59,6 +61,7 @@ def decode(text: str | bytes, location: str, at: str = "") -> Batch | None:
             [(id, Evidence.model_validate(each)) for id, each in record["evidence"]],
             [(id, Mark.model_validate(each)) for id, each in record.get("marks", ())],
             at,
+            [Plan.model_validate(each) for each in record.get("plans", ())],
         )
     except InputError:
         raise

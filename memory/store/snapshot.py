@@ -14,7 +14,7 @@ import numpy as np
 from mpr.errors import InputError
 from mpr.memory.recall.embedding import Encoder, Vector, default_embeddings
 from mpr.memory.recall.index import Index, Rows, best
-from mpr.rule import SIGNATURE, Evidence, Mark, StoredRule, digest
+from mpr.rule import SIGNATURE, Evidence, Mark, Plan, StoredRule, digest
 
 Scored = list[tuple[StoredRule, float]]
 
@@ -33,6 +33,7 @@ class Batch:
     marks: Sequence[tuple[str, Mark]] = ()
     at: str = ""
     """When it was written, if that was recorded."""
+    plans: Sequence[Plan] = ()
 
     @classmethod
     def of(cls, batches: Sequence["Batch"]) -> "Batch":
@@ -40,10 +41,11 @@ class Batch:
             [each for batch in batches for each in batch.revisions],
             [each for batch in batches for each in batch.evidence],
             [each for batch in batches for each in batch.marks],
+            plans=[each for batch in batches for each in batch.plans],
         )
 
     def __bool__(self) -> bool:
-        return bool(self.revisions or self.evidence or self.marks)
+        return bool(self.revisions or self.evidence or self.marks or self.plans)
 
 
 class _Entry(NamedTuple):
@@ -70,8 +72,8 @@ class _Entry(NamedTuple):
 class Snapshot:
     """An immutable view. Equal memories have equal versions, in whatever order they were made.
 
-    `version` covers revisions and evidence. `rules_version` covers revisions alone, so what is
-    derived from the rules may be cached under it.
+    `version` covers revisions, evidence and plans. `rules_version` covers revisions alone, so what
+    is derived from the rules may be cached under it.
     """
 
     def __init__(self, encoder: Encoder, location: str = "") -> None:
@@ -86,6 +88,7 @@ class Snapshot:
         self._evidence: dict[str, dict[str, _Entry]] = {}
         self._outcomes: dict[str, Counter[bool | None]] = {}
         self._marks: dict[str, dict[tuple[str, str], Mark]] = {}
+        self._plans: dict[tuple[str, str], Plan] = {}
         self._index = Index()
         self._rules_sum = self._evidence_sum = 0
         self.version = self.rules_version = version_of(0)
@@ -103,6 +106,11 @@ class Snapshot:
     def vectors(self) -> Mapping[str, Vector]:
         """The vector of each text and cue that a rule has had."""
         return MappingProxyType(self._index.vectors)
+
+    @property
+    def plans(self) -> list[Plan]:
+        """The shortest for each task, in the order of the tasks."""
+        return [plan for _, plan in sorted(self._plans.items())]
 
     def evidence(self, id: str) -> list[Evidence]:
         """In the order of the episodes' ids, which does not depend on who wrote first."""
@@ -160,7 +168,8 @@ class Snapshot:
             if old is None or each.late > old.late:
                 evidence[key] = (id, each)
         marks = [(id, mark) for id, mark in batch.marks if self._is_latest(id, mark)]
-        return Batch(list(revisions.values()), list(evidence.values()), marks)
+        plans = [plan for plan in batch.plans if plan.beats(self._plans.get(plan.key))]
+        return Batch(list(revisions.values()), list(evidence.values()), marks, plans=plans)
 
     def extended(self, batch: Batch, vectors: Mapping[str, Vector], embedder: str) -> "Snapshot":
         """This snapshot with more records, or itself if it has them all."""
@@ -172,6 +181,9 @@ class Snapshot:
         new._add_revisions(batch.revisions)
         new._add_evidence(batch.evidence)
         new._add_marks(batch.marks)
+        if batch.plans:
+            new._plans = dict(self._plans)
+            new._evidence_sum += keep_shortest(new._plans, batch.plans)
         new.rules_version = version_of(new._rules_sum)
         new.version = version_of(new._rules_sum + new._evidence_sum)
         touched = _ids(batch) | {id for id, _ in batch.evidence}
@@ -271,6 +283,20 @@ def revision_hash(rule: StoredRule) -> int:
 
 def evidence_hash(id: str, evidence: Evidence) -> int:
     return int(digest([id, evidence.model_dump(exclude_defaults=True)]), 16)
+
+
+def keep_shortest(kept: dict[tuple[str, str], Plan], plans: Iterable[Plan]) -> int:
+    """Put in `kept` the plans that beat its own. Returns the change in a version's sum."""
+    change = 0
+    for plan in plans:
+        if plan.beats(old := kept.get(plan.key)):
+            kept[plan.key] = plan
+            change += _plan_hash(plan) - (_plan_hash(old) if old else 0)
+    return change
+
+
+def _plan_hash(plan: Plan) -> int:
+    return int(digest(plan.model_dump()), 16)
 
 
 def _ids(batch: Batch) -> set[str]:

@@ -11,11 +11,12 @@ from mpr.memory.store.snapshot import (
     Batch,
     Snapshot,
     evidence_hash,
+    keep_shortest,
     revision_hash,
     standing,
     version_of,
 )
-from mpr.rule import SIGNATURE, Evidence, StoredRule
+from mpr.rule import SIGNATURE, Evidence, Plan, StoredRule
 from mpr.text import one_line
 
 MIN_DIGITS = 4
@@ -86,6 +87,7 @@ def _replay(log: Sequence[Batch]) -> Iterator[tuple[Version, str]]:
     """Each state that a reader may have seen, with its `rules_version`."""
     known: set[int] = set()
     evidence: dict[tuple[str, str], Evidence] = {}
+    plans: dict[tuple[str, str], Plan] = {}
     rules_sum = evidence_sum = 0
     yield Version(version_of(0), "", "", []), version_of(0)
     for batch in log:
@@ -93,6 +95,7 @@ def _replay(log: Sequence[Batch]) -> Iterator[tuple[Version, str]]:
         known.update(new)
         rules_sum += sum(new)
         rules_version = version_of(rules_sum)
+        evidence_sum += keep_shortest(plans, batch.plans)
         for id, each in batch.evidence:
             old = evidence.get((id, each.episode))
             if old is None or each.late > old.late:

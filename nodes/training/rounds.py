@@ -10,6 +10,7 @@ from mpr.memory.learning.step import learn_from
 from mpr.memory.mining.exploration import explore
 from mpr.memory.rules.power import policy_for
 from mpr.nodes.commit import with_lesson
+from mpr.nodes.distiller import compares
 from mpr.nodes.review import ask_person
 from mpr.nodes.state import Job
 from mpr.nodes.training.context import TrainingContext, TrainingState
@@ -97,6 +98,7 @@ def commit(state: TrainingState, context: TrainingContext) -> TrainingState:
     waiting = [] if state["stop"] else state["played"][state["committed"] :]
     for id_ in waiting if context.learns_rules else ():
         episode = context.journal.episode(id_)
+        against = episode["lesson"] and episode["lesson"].get("against")
         assert context.agent.memory is not None
         decisions += learn_from(
             episode,
@@ -104,6 +106,8 @@ def commit(state: TrainingState, context: TrainingContext) -> TrainingState:
             context.experience.plans,
             replay_safe=context.agent.traits.replay_safe,
             log=context.journal,
+            state_facts=context.agent.traits.state_facts,
+            loss=context.journal.episode(against) if against else None,
         ).decisions
         context.experience.note(episode)
     return {"committed": len(state["played"]), "decisions": decisions}
@@ -140,6 +144,9 @@ def _job(id_: str, task: str, place: int, state: TrainingState, context: Trainin
         )
     job = Job(id=id_, task=task, attempt=attempt, settings=settings.as_json())
     job["lessons"] = state["lessons"].get(task, [])
+    before = f"{id_.rpartition('-')[0]}-{attempt - 1}"
+    if compares(settings, context.agent) and context.journal.has(before):
+        job["loss"] = context.journal.episode(before)
     if context.learns_rules and settings.reflect and context.agent.reflector:
         goals = sorted(set(experience.goals.values()) - {experience.goals.get(task)})
         goals = random.sample(goals, min(GOALS_SHOWN, len(goals)))

@@ -55,6 +55,7 @@ class TopLevel(BaseModel):
     tasks: int | None = Field(None, ge=1)
     rounds: int | None = Field(None, ge=1)
     max_steps: int | None = Field(None, ge=1)
+    plans: int | None = Field(None, ge=0)
     max_tokens: int | None = Field(None, ge=0)
     max_cost: float | None = Field(None, ge=0)
     seed: int | None = None

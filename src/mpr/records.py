@@ -148,13 +148,17 @@ class Edit(TypedDict):
 
 
 class Lesson(TypedDict):
-    """What the reflector and the distiller made of a loss."""
+    """What the reflector and the distiller made of a loss, or of the win that followed one."""
 
     reflection: str
     blamed: int | None
     cited: NotRequired[int | None]
     """In a conversation: the blamed step, counted from its first turn. `blamed` is None if that
     step belongs to an earlier one."""
+    note: NotRequired[str]
+    """What the reflector has to say to a retry of this very task."""
+    against: NotRequired[str]
+    """On a win: the lost episode that the distiller compared it with."""
     ungrounded: str | None
     """Why the reflection was set aside, if it was."""
     edits: list[Edit]
@@ -181,6 +185,14 @@ class Shown(TypedDict):
     action: str | None
     when: str | None
     status: str
+
+
+class ShownPlan(TypedDict):
+    """A plan that an episode's prompt held as an example."""
+
+    task: str
+    goal: str
+    actions: list[str]
 
 
 class Shortened(TypedDict):
@@ -214,6 +226,7 @@ class Episode(TypedDict):
     """The error would meet other episodes too."""
     signals: list[Signal]
     lesson: Lesson | None
+    plans: NotRequired[list[ShownPlan]]
     shortened: NotRequired[Shortened]
     seconds: float
 

@@ -68,6 +68,27 @@ class Evidence(BaseModel):
         return not self.shadow
 
 
+class Plan(BaseModel):
+    """A win without the steps that it did not need. A memory keeps the shortest for each task."""
+
+    model_config = ConfigDict(frozen=True)
+
+    environment: str
+    task: str
+    episode: str
+    goal: str
+    actions: tuple[str, ...]
+    things: tuple[str, ...] = Field((), description="The goal's words for what it acted on.")
+
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.environment, self.task
+
+    def beats(self, other: "Plan | None") -> bool:
+        """Ties are broken by the episode's id, so that it does not matter who wrote first."""
+        return not other or (len(self.actions), self.episode) < (len(other.actions), other.episode)
+
+
 class Mark(BaseModel):
     """A person's word on one call that a rule would have blocked."""
 

@@ -9,6 +9,9 @@ from mpr.rule import StoredRule
 
 SavedSettings = dict[str, JsonValue]
 """`Settings` as a checkpoint holds them. `Settings.from_json` reads and checks them."""
+MAX_PLANS = 10
+_BEFORE_THEY_EXISTED: SavedSettings = {"show_budget": False, "notes": False, "compare": False}
+"""How episodes were played by a release that saved no such settings."""
 
 
 class Settings(BaseModel):
@@ -20,6 +23,12 @@ class Settings(BaseModel):
     temperature: float | None = Field(None, ge=0, description="Overrides the actor's.")
     stop_when_stuck: bool = Field(True, description="A step or cycle seen three times is a loss.")
     critique: bool = Field(False, description="The actor reviews each proposal before it acts.")
+
+    show_budget: bool = Field(True, description="Tell the actor how many steps it has.")
+    notes: bool = Field(True, description="A retry reads the reflections on its own task.")
+    plans: int = Field(
+        0, ge=0, le=MAX_PLANS, description="Keep winning plans, and recall this many as examples."
+    )
 
     guidance: bool = Field(True, description="Recall rules into the prompt.")
     recall_rules: int = Field(5, ge=1, description="Rules retrieved at each step.")
@@ -41,6 +50,8 @@ class Settings(BaseModel):
         "rules", description="What a loss becomes: rules, a note for this task alone, or nothing."
     )
     reflect: bool = Field(True, description="Ask the reflector and the distiller after a loss.")
+    compare: bool = Field(True, description="The distiller compares a win with the loss before it.")
+    loop: Literal["ours", "paper"] = Field("ours", description="Whose reflector and distiller.")
     gate: bool = Field(True, description="Rules must earn their place. Off, all are admitted.")
     review: bool = Field(False, description="Enforce no learned rule until a person approves it.")
     profile: str | None = Field(None, description="In Studio: the profile from mpr.toml.")
@@ -48,7 +59,7 @@ class Settings(BaseModel):
     def but(self, **changes: Any) -> "Settings":
         """A checked copy with some fields changed."""
         try:
-            return Settings.model_validate(dict(self) | changes)
+            changed = Settings.model_validate(dict(self) | changes)
         except ValidationError as error:
             first = error.errors()[0]
             name = ".".join(map(str, first["loc"]))
@@ -56,10 +67,13 @@ class Settings(BaseModel):
                 known = ", ".join(Settings.model_fields)
                 raise InputError(f"Unknown setting `{name}`. Known: {known}.") from error
             raise InputError(f"Setting `{name}`: {first['msg']}.") from error
+        if changed.loop == "paper" and changed.plans:
+            raise InputError("The paper's loop has no plans. Set plans to 0, or drop the preset.")
+        return changed
 
     @staticmethod
     def from_json(saved: SavedSettings) -> "Settings":
-        return Settings().but(**saved)
+        return Settings().but(**_BEFORE_THEY_EXISTED | saved)
 
     def as_json(self) -> SavedSettings:
         return self.model_dump(mode="json")
@@ -73,7 +87,16 @@ def preset_settings(preset: str | None, training: bool) -> Settings:
     if preset != "paper":
         raise InputError(f"Unknown preset `{preset}`. The only preset is `paper`.")
     return Settings(
-        gate=False, guard=not training, enforce="none", show_actions=False, constrain=False
+        loop="paper",
+        gate=False,
+        guard=not training,
+        enforce="none",
+        notes=False,
+        compare=False,
+        show_budget=False,
+        show_actions=False,
+        constrain=False,
+        stop_when_stuck=False,
     )
 
 

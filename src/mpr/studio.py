@@ -188,7 +188,7 @@ class Studio:
         form: Any = get_runtime().context
         given = form.model_dump(exclude_unset=True, exclude_none=True) if form else {}
         config = self._profile(given.setdefault("profile", DEFAULT_PROFILE))
-        configured = config.model_dump(include={"max_steps", "seed"}, exclude_none=True)
+        configured = config.model_dump(include={"max_steps", "seed", "plans"}, exclude_none=True)
         return preset_settings(config.preset, training=True).but(**configured | given)
 
     def _profile(self, name: str | None) -> Config:

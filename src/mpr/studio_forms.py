@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field, ValidationError, create_model
 from typing_extensions import TypedDict
 
 from mpr.errors import InputError
+from mpr.settings import MAX_PLANS
 
 DEFAULT_PROFILE = "default"
 
@@ -24,6 +25,12 @@ class Form(ProfileForm):
     max_steps: int | None = Field(None, ge=1, le=1000, description="This many steps is a loss.")
     seed: int | None = Field(None, description="Seeds the actor's choices.")
     guidance: bool = Field(True, description="Recall rules into the prompt.")
+    plans: int | None = Field(
+        None,
+        ge=0,
+        le=MAX_PLANS,
+        description="Keep winning plans, and recall this many as examples.",
+    )
     guard: bool = Field(True, description="Check each action before it runs.")
     review: bool = Field(False, description="Stop and ask before a learned rule is enforced.")
 

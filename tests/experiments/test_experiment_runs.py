@@ -94,7 +94,7 @@ def scores(results):
 def test_every_method_runs_and_trainings_are_shared(paper):
     out, results = paper
     assert list(scores(results)) == list(METHODS)
-    assert [each["method"] for each in results["training"]] == ["reflexion", "mpr", "ours"]
+    assert [each["method"] for each in results["training"]] == ["reflexion", "mpr", "ours", "plans"]
     assert results["errors"] == 0 and results["model_calls"] > 0
     for name in ("attempts", "cost", "types", "training"):
         assert (out / f"{name}.png").read_bytes().startswith(b"\x89PNG")
@@ -118,7 +118,14 @@ def test_only_the_arms_that_should_see_the_rules_do(paper):
     def sees(name):
         return any(RULE in p for each in arm(paper, name).episodes() for p in prompts(each))
 
-    assert [name for name in METHODS if sees(name)] == ["mpr", "mpr-hac", "ours-prompt", "ours"]
+    expected = ["mpr", "mpr-hac", "ours-prompt", "ours", "ours-plans"]
+    assert [name for name in METHODS if sees(name)] == expected
+    with_plans = [
+        name for name in METHODS if any("plans" in e for e in arm(paper, name).episodes())
+    ]
+    assert with_plans == ["ours-plans"]
+    episodes = (each for name in METHODS for each in arm(paper, name).episodes())
+    assert len({json.loads(p)[0]["content"] for each in episodes for p in prompts(each)}) == 1
     for name in ("react", "retry", "critique", "reflexion", "guard"):
         assert arm(paper, name).header["memory_version"] is None
 

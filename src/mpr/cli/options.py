@@ -25,8 +25,11 @@ Tasks = Annotated[int | None, Option(help="Play this many, sampled by --seed acr
 Skip = Annotated[int, Option(min=0, help="Leave out the tasks that --tasks N would choose.")]
 Task = Annotated[str | None, Option(help="Only tasks whose id contains this.")]
 MaxSteps = Annotated[int | None, Option(help="Reaching this many steps is a loss. Default: 50.")]
-Preset = Annotated[str | None, Option(help="paper: the paper's system as written.")]
+Preset = Annotated[str | None, Option(help="paper: the paper's loop, and nothing else.")]
 Guidance = Annotated[bool | None, Option(help="Recall rules into the prompt.")]
+Plans = Annotated[
+    int | None, Option(help="Recall this many winning plans as examples; training keeps them.")
+]
 Guard = Annotated[bool | None, Option(help="Check each action, against constraints too.")]
 ShowActions = Annotated[bool | None, Option(help="List the allowed actions in the prompt.")]
 Constrain = Annotated[bool | None, Option(help="Constrain decoding to the allowed actions.")]

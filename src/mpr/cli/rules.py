@@ -117,6 +117,20 @@ def show(id: Id, memory: Memory = None, namespace: Namespace = None, as_json: Js
 
 
 @app.command()
+def plans(memory: Memory = None, namespace: Namespace = None, as_json: Json = False) -> None:
+    """List the winning plans that `mpr train --plans` kept."""
+    kept = open_memory(memory, namespace, frozen=True).snapshot().plans
+    if as_json:
+        print_json([plan.model_dump() for plan in kept])
+        return
+    for plan in kept:
+        say(f"{one_line(plan.task)}  {one_line(plan.goal, 200)}")
+        say(f"  {one_line('; '.join(plan.actions))}")
+    if not kept:
+        say("No plans. `mpr train --plans 2` keeps the shortest win of each task.")
+
+
+@app.command()
 def add(
     text: Annotated[str, typer.Argument(help="The rule in words, as the actor will read it.")],
     effect: Annotated[

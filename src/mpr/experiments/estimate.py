@@ -13,7 +13,7 @@ from mpr.runs.runner import MODEL_FREE_REFLECTIONS, MODEL_FREE_ROUNDS, MODEL_ROU
 
 # Round guesses, in tokens, for a text game and a model that does not think at length.
 OPENING, TURN, REPLY, LEARNER_PROMPT, LEARNER_REPLY = 500, 70, 30, 1500, 200
-SHORT_EPISODE = 15
+SHORT_EPISODE, PLAN = 15, 80
 ASSUMPTIONS = (
     f"Low: every task is won at once, in {SHORT_EPISODE} steps. High: every attempt is lost at the "
     f"step limit. Both guess {OPENING} tokens of opening prompt, {TURN} more a step and {REPLY} a "
@@ -48,6 +48,7 @@ def _usages(part: Part, losing: bool) -> Iterator[Usage]:
     steps = settings.max_steps if losing else min(SHORT_EPISODE, settings.max_steps)
     recalls = part.method.rules != "none" or part.method.placebo_for or settings.learn == "rules"
     rules = settings.recall_tokens if recalls and settings.guidance else 0
+    rules += PLAN * settings.plans
     calls = tasks * rounds * steps * (2 if settings.critique else 1)
     yield _usage(part.models["actor"], calls, OPENING + rules + TURN * (steps - 1) // 2, REPLY)
     prompt = LEARNER_PROMPT + TURN * steps // 2

@@ -14,8 +14,8 @@ class Arm(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", strict=True)
 
-    rules: Literal["none", "mpr", "ours", "memory", "pack"] = "none"
-    """`mpr` and `ours` are trained by the experiment. `memory` and `pack` exist already."""
+    rules: Literal["none", "mpr", "ours", "plans", "memory", "pack"] = "none"
+    """`mpr`, `ours` and `plans` are trained by the experiment. The others exist already."""
     path: str | None = None
     enforce_pack: bool = False
     actor: str | None = Field(None, min_length=1)
@@ -34,10 +34,13 @@ class Method(Arm):
 
 
 def _paper(training: bool) -> dict[str, Any]:
-    return preset_settings("paper", training).model_dump(include={"gate", "guard", "enforce"})
+    """What is left out is the same in all arms, and so is the protocol's to say."""
+    own = {"loop", "gate", "guard", "enforce", "notes", "compare", "plans"}
+    return preset_settings("paper", training).model_dump(include=own)
 
 
-TRAININGS: dict[str, dict[str, Any]] = {"mpr": _paper(training=True), "ours": {}}
+_PLANS = {"plans": 2}
+TRAININGS: dict[str, dict[str, Any]] = {"mpr": _paper(training=True), "ours": {}, "plans": _PLANS}
 
 _BARE = {"guard": False}
 _SOFT = _paper(training=False) | _BARE
@@ -59,6 +62,7 @@ METHODS = {
     "ours-forbid": Method(rules="ours", settings={"guidance": False, "enforce": "forbid"}),
     "ours-random": Method(rules="ours", settings={"trust_rules": True}, actor="random"),
     "ours": Method(rules="ours"),
+    "ours-plans": Method(rules="plans", settings=_PLANS, needs_model=True),
 }
 
 PAPER_ARMS = ("react", "reflexion", "mpr", "mpr-hac")

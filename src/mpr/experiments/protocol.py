@@ -15,7 +15,7 @@ from mpr.text import one_line
 
 MAX_ARMS = 50
 _NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,39}")
-_FOR_ALL_ARMS = ("show_actions", "constrain", "max_steps")
+_FOR_ALL_ARMS = ("show_actions", "constrain", "show_budget", "max_steps")
 _SET_ELSEWHERE = ("seed", "attempts", "only", "review", "profile")
 
 
@@ -45,8 +45,9 @@ class Protocol(BaseModel):
         return _validate(dict(self) | given, "The command line")
 
     def shared_settings(self) -> Settings:
-        # Left open, both would follow the guard, and so differ between arms.
-        return Settings(show_actions=False, constrain=False).but(**self.settings)
+        # Left open, the first two would follow the guard, and so differ between arms.
+        # The paper's actor is told no budget, and all arms share one prompt.
+        return Settings(show_actions=False, constrain=False, show_budget=False).but(**self.settings)
 
     def chosen(self) -> dict[str, Method]:
         """The methods to play, in order. A placebo follows the method that it is matched to."""

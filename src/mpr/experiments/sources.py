@@ -51,6 +51,7 @@ def _open(part: Part, config: Config) -> RuleMemory:
 def _refuse_overlap(part: Part, memory: RuleMemory) -> None:
     snapshot = memory.snapshot()
     trained_on = {each.task for id_ in snapshot.rules for each in snapshot.evidence(id_)}
+    trained_on |= {plan.task for plan in snapshot.plans}
     if both := sorted(trained_on & {task.id for task in part.tasks}):
         raise InputError(
             f"The memory of `{part.name}` was trained on {len(both)} of the test tasks, such as "

@@ -29,9 +29,17 @@ def warnings(runner: Runner) -> Iterator[str]:
     if (
         context.memory
         and not context.can_learn
+        and not (settings.plans and snapshot.plans)
         and not any(r.active for r in snapshot.rules.values())
     ):
         yield "The memory holds no active rule, so this plays as with --no-memory."
+    if settings.plans and not context.traits.replay_safe:
+        yield f"{context.traits.name} is not replay-safe, so no plan is kept."
+    elif settings.plans and not context.can_learn:
+        if isinstance(context.actor, str):
+            yield f"The {context.actor} actor reads no prompt, so --plans changes nothing."
+        elif not any(plan.environment == context.traits.name for plan in snapshot.plans):
+            yield "There is no plan to recall. `mpr train --plans N` keeps them in its memory."
     if not settings.guard and any(rule.constraint for rule in snapshot.executable):
         yield "The guard is off, so your constraints are not checked."
     trusting = policy_for(
@@ -56,6 +64,7 @@ def prepare(flags: Mapping[str, Any], training: bool) -> Runner:
     given |= {
         "max_steps": config.max_steps,
         "seed": config.seed,
+        "plans": config.plans,
         "learn": None if training else "off",
     }
     settings = preset_settings(config.preset, training).but(

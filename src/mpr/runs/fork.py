@@ -4,7 +4,8 @@ import os
 from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass
-from itertools import count
+from functools import reduce
+from itertools import count, takewhile
 from pathlib import Path
 
 from langchain_core.embeddings import Embeddings
@@ -12,6 +13,7 @@ from langchain_core.embeddings import Embeddings
 from mpr.environment import Environment, Task
 from mpr.environments.loading import EnvironmentSpec
 from mpr.errors import InputError
+from mpr.memory.learning.reflection import reads_notes
 from mpr.memory.rules.facts import Situation
 from mpr.memory.rules.guard import Guard
 from mpr.memory.rules.power import policy_for
@@ -19,6 +21,7 @@ from mpr.memory.rules.vocabulary import Vocabulary, check_rule
 from mpr.memory.store import curation
 from mpr.memory.store.memory import RuleMemory
 from mpr.models.budget import Budget
+from mpr.models.lexical import CHOOSERS
 from mpr.nodes.commit import with_lesson
 from mpr.nodes.context import Context
 from mpr.nodes.state import Job
@@ -102,6 +105,7 @@ class Fork:
 
         job = Job(task=original["task"], attempt=original["attempt"], steps=past)
         job["settings"], job["lessons"] = settings.as_json(), self._lessons(original)
+        job["plans"] = original.get("plans", [])
         if self.action is not None:
             job["action"] = _checked_action(self.action, context, settings, original, past)
         header = self._header(context, original, settings, changed)
@@ -163,12 +167,13 @@ class Fork:
         return changed, settings
 
     def _lessons(self, original: Episode) -> list[str]:
-        lessons: list[str] = []
-        if original["settings"].get("learn") == "lessons":
-            for row in self.run.rows.values():
-                if row["task"] == original["task"] and row["attempt"] < original["attempt"]:
-                    lessons = with_lesson(lessons, self.run.episode(row["id"]))
-        return lessons
+        if original["actor"] in CHOOSERS or not reads_notes(original["settings"]):
+            return []
+        before = takewhile(lambda row: row["id"] != original["id"], self.run.rows.values())
+        own = (r for r in before if r["kind"] == "attempt" and r["task"] == original["task"])
+        # A folder may hold several runs of the graph on one task. The latest is this episode's.
+        ids = {row["attempt"]: row["id"] for row in own if row["attempt"] < original["attempt"]}
+        return reduce(with_lesson, (self.run.episode(ids[each]) for each in sorted(ids)), [])
 
     def _header(
         self,

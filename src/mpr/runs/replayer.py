@@ -31,7 +31,7 @@ class Replayer:
         on_step: Callable[[], None] | None = None,
     ) -> None:
         # `learn` stays, since it decides what a retry enforces. Nobody commits a fork's job.
-        settings = Settings.from_json(original["settings"]).but(reflect=False)
+        settings = Settings.from_json(original["settings"]).but(reflect=False, plans=0)
         if name_of(actor) in CHOOSERS or not settings.guidance:
             embeddings = DeterministicFakeEmbedding(size=2)  # Nothing is recalled: load no model.
         self._embeddings, self.on_step = embeddings, on_step
