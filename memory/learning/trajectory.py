@@ -31,7 +31,7 @@ def describe(episode: Episode, background: Background, limit: int, plain: bool =
         return describe_conversation(conversation, limit * CHARS_A_STEP)
     steps = episode["steps"]
     # A few long observations get the room that many short ones would have had.
-    width = max(240, 100 * limit // max(1, len(steps)))
+    width = max(240, 10 * limit, 100 * limit // max(1, len(steps)))
     lines = [_step(number, step, width, plain) for number, step in enumerate(steps, 1)]
     if len(lines) > limit:
         lines[limit // 2 : -limit // 2] = [f"({len(lines) - limit} steps left out)"]
@@ -59,7 +59,7 @@ def _step(number: int, step: Step, width: int, plain: bool) -> str:
     if step["fired"] and not plain:
         line += f" [choices: {step['choices']}; last rule applied: {step['fired'][-1]}]"
     if step["shadow"] and not plain:
-        line += f" [against: {', '.join(step['shadow'][:3])}]"
+        line += f" [went against: {', '.join(step['shadow'][:3])}]"
     return _numbered(number, [*_tries(step["tries"], width), line])
 
 
@@ -70,7 +70,7 @@ def _numbered(number: int, lines: Sequence[str]) -> str:
 def _tries(tries: Sequence[Try], width: int) -> Iterator[str]:
     for each in tries:
         if each["thought"]:
-            yield f"Thought: {quoted(each['thought'], width)}"
+            yield f"Thought: {quoted(each['thought'], width // 2)}"
         if rejection := each["rejection"]:
             what = f"`{quoted(each['action'], 200)}`" if each["action"] else "Its reply"
             yield f"{what} was not executed: {quoted(rejection['reason'], 200)}"

@@ -94,7 +94,12 @@ def scores(results):
 def test_every_method_runs_and_trainings_are_shared(paper):
     out, results = paper
     assert list(scores(results)) == list(METHODS)
-    assert [each["method"] for each in results["training"]] == ["reflexion", "mpr", "ours", "plans"]
+    assert [each["method"] for each in results["training"]] == [
+        "reflexion",
+        "mpr",
+        "ours",
+        "ours-plans",
+    ]
     assert results["errors"] == 0 and results["model_calls"] > 0
     for name in ("attempts", "cost", "types", "training"):
         assert (out / f"{name}.png").read_bytes().startswith(b"\x89PNG")

@@ -13,7 +13,7 @@ from mpr.conversations.model import calls_in
 from mpr.conversations.recorded import read_turn
 from mpr.errors import InputError
 from mpr.records import calls_of, prompts_of
-from mpr.runs.folder import Run
+from mpr.runs.folder import FORMAT, Run
 from mpr.runs.journal import RunJournal
 from mpr.runs.summary import summarize
 
@@ -85,7 +85,7 @@ def test_a_folder_of_other_files_is_left_alone(tmp_path):
 
 
 def later_format(text):
-    return json.dumps(json.loads(text) | {"format": 2})
+    return json.dumps(json.loads(text) | {"format": FORMAT + 1})
 
 
 @pytest.mark.parametrize(

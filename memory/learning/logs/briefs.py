@@ -13,7 +13,7 @@ from mpr.memory.learning.logs import exhibits
 from mpr.memory.learning.logs.casebook import Casebook
 from mpr.memory.learning.logs.groups import MAX_ADVICE, Group, rules_of
 from mpr.memory.learning.merit import History, outweighs, summary
-from mpr.memory.learning.reflection import render
+from mpr.memory.learning.trajectory import render
 from mpr.memory.learning.transcripts import cut, describe_conversation, steps_of
 from mpr.memory.rules.cel import condition
 from mpr.memory.rules.scene import Scene

@@ -14,8 +14,8 @@ class Arm(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", strict=True)
 
-    rules: Literal["none", "mpr", "ours", "plans", "memory", "pack"] = "none"
-    """`mpr`, `ours` and `plans` are trained by the experiment. The others exist already."""
+    rules: Literal["none", "mpr", "ours", "ours-plans", "memory", "pack"] = "none"
+    """`mpr`, `ours` and `ours-plans` are trained by the experiment. The others exist already."""
     path: str | None = None
     enforce_pack: bool = False
     actor: str | None = Field(None, min_length=1)
@@ -40,7 +40,11 @@ def _paper(training: bool) -> dict[str, Any]:
 
 
 _PLANS = {"plans": 2}
-TRAININGS: dict[str, dict[str, Any]] = {"mpr": _paper(training=True), "ours": {}, "plans": _PLANS}
+TRAININGS: dict[str, dict[str, Any]] = {
+    "mpr": _paper(training=True),
+    "ours": {},
+    "ours-plans": _PLANS,
+}
 
 _BARE = {"guard": False}
 _SOFT = _paper(training=False) | _BARE
@@ -62,7 +66,7 @@ METHODS = {
     "ours-forbid": Method(rules="ours", settings={"guidance": False, "enforce": "forbid"}),
     "ours-random": Method(rules="ours", settings={"trust_rules": True}, actor="random"),
     "ours": Method(rules="ours"),
-    "ours-plans": Method(rules="plans", settings=_PLANS, needs_model=True),
+    "ours-plans": Method(rules="ours-plans", settings=_PLANS, needs_model=True),
 }
 
 PAPER_ARMS = ("react", "reflexion", "mpr", "mpr-hac")

@@ -157,7 +157,7 @@ def _why_not(method: Method, shared: Settings, models: Models, replay_safe: bool
         return "needs a model as the reflector"
     if method.rules == "mpr" and free["reflector"] and free["distiller"]:
         return "needs a model that writes rules"
-    if method.rules == "plans" and not replay_safe:
+    if method.rules == "ours-plans" and not replay_safe:
         return "shortens wins by replay, and this environment is not replay-safe"
     if method.retries and not replay_safe:
         return "repeats tasks, and this environment is not replay-safe"

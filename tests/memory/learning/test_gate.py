@@ -90,7 +90,8 @@ def test_wins_on_retries_promote_a_rule_and_losses_demote_it():
     memory, [rule] = new_memory(), [learned(**STAY)]
     for shift in range(3):
         moves = ["leave", f"enter room {shift + 1}", *WIN[1:]]
-        play(scripted(moves, distilled=edits(STAY)), memory, f"ruby-{shift}", attempts=2)
+        model = scripted(moves, distilled=edits(STAY))
+        play(model, memory, f"ruby-{shift}", attempts=2, compare=False)
         assert memory.get(rule.id).status == ("enforced" if shift == 2 else "advisory")
     promoted = memory.get(rule.id)
     assert (promoted.wins, promoted.losses, promoted.confidence) == (3, 0, 0.8)
