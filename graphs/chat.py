@@ -19,6 +19,7 @@ from langgraph.types import Send
 from mpr.background import run_coroutine
 from mpr.graphs.compiled import LIMIT, Graph, compiled
 from mpr.graphs.learning_edges import add_learning_edges, route
+from mpr.graphs.shortcuts import Routable, take_shortcuts
 from mpr.live.controls import Controls
 from mpr.live.host_facts import Wait
 from mpr.live.messages import pending
@@ -92,10 +93,10 @@ def chat_graph(
         schemas.state, context_schema, input_schema=schemas.input, output_schema=schemas.output
     )
     builder.add_node("reset", _bind(begin, lambda _: None))
-    builder.add_node("actor", _bind_both(actor, aactor, context_for))
+    builder.add_node("actor", _bind_both(actor, aactor, context_for, routable=True))
     builder.add_node("tools", _bind_both(tools, atools, context_for))
     for node in (guard, evaluator, reflector, distiller, commit, review):
-        builder.add_node(node.__name__, _bind(node, context_for))
+        builder.add_node(node.__name__, _bind(node, context_for, node in (guard, evaluator)))
     builder.add_edge(START, "reset")
     builder.add_edge("reset", "actor")
     route(builder, "actor", after_actor, "guard", "evaluator", "actor")
@@ -108,6 +109,7 @@ def chat_graph(
         reviews=lambda state: state["mpr_next"]["review"] and bool(state["mpr_decisions"]),
         retries=lambda state: state["mpr_next"]["retry"],
     )
+    take_shortcuts(builder)
     return compiled(builder.compile(**options), ChatGraph, schemas.shown)
 
 
@@ -133,25 +135,37 @@ def after_evaluator(state: ChatState) -> str:
     return "reflector" if planned["reflect"] else "commit"
 
 
-def _bind(node: Callable[..., ChatState], context_for: Callable[[str | None], object]) -> Any:
+def _bind(
+    node: Callable[..., ChatState],
+    context_for: Callable[[str | None], object],
+    routable: bool = False,
+) -> Any:
     """In an async run the node works in a thread, and its coroutines on the caller's loop."""
 
-    def run(state: ChatState, wait: Wait = run_coroutine) -> ChatState:
-        return node(state, context_for(state.get("mpr_profile")), wait)
+    def run(state: ChatState, wait: Wait = run_coroutine) -> Any:
+        update = node(state, context_for(state.get("mpr_profile")), wait)
+        return Routable(update, state) if routable else update
 
-    async def arun(state: ChatState) -> ChatState:
+    async def arun(state: ChatState) -> Any:
         return await offload(run, state, on_this_loop())
 
     return RunnableCallable(run, arun, trace=False)
 
 
-def _bind_both(node: Callable[..., Any], anode: Callable[..., Any], context_for: ContextFor) -> Any:
+def _bind_both(
+    node: Callable[..., Any],
+    anode: Callable[..., Any],
+    context_for: ContextFor,
+    routable: bool = False,
+) -> Any:
     def run(state: ChatState) -> Any:
-        return node(state, context_for(state.get("mpr_profile")))
+        update = node(state, context_for(state.get("mpr_profile")))
+        return Routable(update, state) if routable else update
 
     async def arun(state: ChatState) -> Any:
         # Opening a profile reads files, which a server's loop must not do.
         name = state.get("mpr_profile")
-        return await anode(state, await offload(context_for, name) if name else context_for(None))
+        update = await anode(state, await offload(context_for, name) if name else context_for(None))
+        return Routable(update, state) if routable else update
 
     return RunnableCallable(run, arun, trace=False)

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
+from operator import itemgetter
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +19,8 @@ Rows = NDArray[np.intp]
 ANYTHING = "object"
 """Stands in a query for the name of a particular thing."""
 
+_FEW = 64
+"""Python sorts so many scores sooner than NumPy has picked the best."""
 _FILLER = f"a an and at from go in is it of on or some the to with you your {ANYTHING}"
 
 
@@ -28,11 +31,19 @@ class Index:
     rules: Sequence[StoredRule] = ()
     vectors: Mapping[str, Vector] = field(default_factory=dict)
     fits: dict[str, Vector] = field(default_factory=dict)
-    """Each rule's score for the latest views, since a turn asks about the same ones again."""
+    """Each rule's score, cubed, for the latest views: a turn asks about the same ones again."""
 
     @cached_property
     def active(self) -> Rows:
         return np.flatnonzero([rule.active for rule in self.rules])
+
+    @cached_property
+    def ids(self) -> list[str]:
+        return [rule.id for rule in self.rules]
+
+    @cached_property
+    def has_cues(self) -> bool:
+        return any(rule.cue for rule in self.rules)
 
     def cosines(self, vector: Vector) -> Vector:
         # Row by row, unlike `@`: equal texts score exactly alike, and no BLAS thread spins.
@@ -85,12 +96,16 @@ class Index:
 
 
 def best(scores: Vector, rows: Rows, k: int) -> list[tuple[int, float]]:
-    """The `k` highest among `rows`. Ties go to the earlier row."""
-    scores = scores[rows]
-    if k < len(rows):
-        keep = scores >= np.partition(scores, -k)[-k]
+    """The `k` highest among `rows`, which ascend. Ties go to the earlier row."""
+    if len(rows) < len(scores):
+        scores = scores[rows]
+    if len(rows) > max(k, _FEW):
+        ordered = scores.copy()
+        ordered.partition(-k)
+        keep = (scores >= ordered[-k]).nonzero()[0]
         rows, scores = rows[keep], scores[keep]
-    return [(int(rows[i]), float(scores[i])) for i in np.argsort(-scores, kind="stable")[:k]]
+    pairs = zip(rows.tolist(), scores.tolist(), strict=True)
+    return sorted(pairs, key=itemgetter(1), reverse=True)[:k]
 
 
 @lru_cache(maxsize=16_384)

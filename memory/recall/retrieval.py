@@ -78,9 +78,8 @@ def recall(
     for rank, (rule, score) in enumerate(found):
         if rule.id in shown:
             continue
-        hit = Hit(id=rule.id, score=round(score, 4))
-        cost = estimate_tokens(rule_line(rule.text))
-        if rank < k and cost <= tokens:
+        hit: Hit = {"id": rule.id, "score": round(score, 4)}
+        if rank < k and (cost := estimate_tokens(rule_line(rule.text))) <= tokens:
             injected.append(hit)
             tokens -= cost
         else:
@@ -106,7 +105,7 @@ def recall_more(
         tokens=settings.recall_tokens - spent,
     )
     ids = [hit["id"] for hit in found["injected"] + found["missed"]]
-    return found, {id_: as_shown(snapshot.rules[id_]) for id_ in ids} | dict(rules)
+    return found, {id_: rules.get(id_) or as_shown(snapshot.rules[id_]) for id_ in ids} | {**rules}
 
 
 def rule_lines(recalls: Iterable[Recall | None], rules: Mapping[str, Shown]) -> list[str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Literal
 
 from mpr.memory.rules.conditions import STOPPING, Block, blocks, reads
@@ -36,7 +37,7 @@ class _ByTool:
 
     def blocks(self, scene: Scene) -> Iterable[Block]:
         rules = self._named.get(scene.name, self._named[None])
-        return filter(None, (blocks(rule, scene) for rule in rules))
+        return filter(None, map(blocks, rules, repeat(scene)))
 
 
 class CallGuard:
@@ -64,7 +65,11 @@ class CallGuard:
 
     def shadow(self, scene: Scene) -> list[Block]:
         """What the rules that only advise would have done."""
-        return list(self._advisory.blocks(scene))
+        if scene.cleared_by is self:
+            return []
+        found = list(self._advisory.blocks(scene))
+        scene.cleared_by = None if found else self
+        return found
 
     def running_now(self, names: Sequence[str]) -> int | None:
         """How many of one message's calls may start, or None if their order does not matter.

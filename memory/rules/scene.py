@@ -49,6 +49,8 @@ class Scene:
     ) -> None:
         self.call, self.name = call, call["name"]
         self._past, self._time, self._given = past, call.get("time", time), given
+        self.cleared_by: object = None
+        """The guard whose advisory rules have all let this call pass, so need no second look."""
 
     @cached_property
     def facts(self) -> Mapping[str, Any]:

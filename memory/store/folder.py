@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from mpr.errors import InputError, MprError, StorageError
-from mpr.files import write_whole
+from mpr.files import read_start, write_whole
 from mpr.memory.store.chroma import Tables, client_settings
 from mpr.memory.store.delegate import with_chroma
 from mpr.memory.store.formats import check_format, format_for
@@ -160,7 +160,7 @@ class Folder:
 
     def _stamp(self) -> bytes:
         try:
-            return self._stamp_file.read_bytes()
+            return read_start(self._stamp_file, 4 * _ID)
         except (FileNotFoundError, NotADirectoryError):
             return b""
 

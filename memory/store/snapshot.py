@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import reduce
+from operator import add
 from sys import intern
 from types import MappingProxyType
 from typing import NamedTuple
@@ -136,8 +138,8 @@ class Snapshot:
         if k <= 0 or not views or not len(self._index.active):
             return []
         # A 3-norm: fitting one view well counts for more than fitting all of them vaguely.
-        fit = np.maximum([self._fit(view) for view in views], 0)
-        return self._best(np.cbrt((fit * fit * fit).sum(axis=0)), self._index.active, k)
+        cubes = reduce(add, map(self._cubed_fit, views))
+        return self._best(np.cbrt(cubes), self._index.active, k)
 
     def similar(self, text: str, k: int) -> Scored:
         """The `k` rules whose text is most like this one, whatever their status."""
@@ -233,16 +235,17 @@ class Snapshot:
             return latest
         return latest.model_copy(update={"wins": outcomes[True], "losses": outcomes[False]})
 
-    def _fit(self, view: str) -> Vector:
-        if (fit := self._index.fits.get(view)) is None:
-            if len(self._index.fits) >= _VIEWS_KEPT:
-                self._index.fits.clear()
-            fit = self._index.fits[view] = (
-                self._cosines(self._encoder.query, view)
-                + _WORD_WEIGHT * self._index.overlaps(view)
-                + _CUE_WEIGHT * self._index.familiarity(self._encoder.query(view))
-            )
-        return fit
+    def _cubed_fit(self, view: str) -> Vector:
+        index = self._index
+        if (cube := index.fits.get(view)) is None:
+            if len(index.fits) >= _VIEWS_KEPT:
+                index.fits.clear()
+            fit = self._cosines(self._encoder.query, view) + _WORD_WEIGHT * index.overlaps(view)
+            if index.has_cues:
+                fit += _CUE_WEIGHT * index.familiarity(self._encoder.query(view))
+            fit = np.maximum(fit, 0)
+            cube = index.fits[view] = fit * fit * fit
+        return cube
 
     def _cosines(self, encode: Callable[[str], Vector], text: str) -> Vector:
         self.check_embedder()
@@ -251,8 +254,8 @@ class Snapshot:
         return self._index.cosines(vector)
 
     def _best(self, scores: Vector, rows: Rows, k: int) -> Scored:
-        ids = ((self._index.rules[row].id, score) for row, score in best(scores, rows, k))
-        return [(self._rules[id], score) for id, score in ids]
+        ids = self._index.ids
+        return [(self._rules[ids[row]], score) for row, score in best(scores, rows, k)]
 
 
 def other_embedder(location: str, theirs: str, ours: str) -> InputError:

@@ -1,9 +1,9 @@
 """Evidence on its way into Chroma: one small file for each note, so that it needs no lock."""
 
 import logging
+import os
 import shutil
 import time
-import uuid
 from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -33,9 +33,10 @@ class Spool:
     path: Path
 
     def add(self, batch: Batch, generation: str | None) -> None:
-        self.path.mkdir(exist_ok=True)
-        name = f"{time.time_ns():020}-{uuid.uuid4().hex[:12]}_{generation or ''}.json"
-        write_whole(self.path / name, encode(batch).encode())
+        name = f"{time.time_ns():020}-{os.urandom(6).hex()}_{generation or ''}.json"
+        if not self.path.is_dir():
+            self.path.mkdir(exist_ok=True)
+        write_whole(f"{self.path}/{name}", encode(batch).encode())
 
     def files(self) -> list[Path]:
         """Oldest first."""
@@ -64,16 +65,22 @@ class Folding(Worker[bool]):
         self._fold = fold
         self._delay = delay
 
+    def after_fork(self) -> None:
+        super().after_fork()
+        self._due = False
+
     def schedule(self) -> None:
-        if self._inbox.empty() or self._thread is None:
+        """A fold that is yet to begin will find the note, so its thread need not wake."""
+        if not self._due and (self._inbox.empty() or self._thread is None):
             self._send(True)
 
     def _work(self) -> None:
         stop = warned = False
         while not stop:
-            due = time.monotonic() + self._delay
+            due, self._due = time.monotonic() + self._delay, True
             while not stop and (left := due - time.monotonic()) > 0:
                 _, stop = self._receive(left)
+            self._due = False
             try:
                 return self._fold()
             except (MprError, OSError) as error:

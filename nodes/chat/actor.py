@@ -1,6 +1,6 @@
 """The `actor` node: recall rules, and let the model answer or call tools."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import cast
 from uuid import uuid4
@@ -10,6 +10,7 @@ from langgraph.errors import GraphBubbleUp
 from langgraph.runtime import get_runtime
 
 from mpr.conversations.holds import REFUSED
+from mpr.live.messages import role_of
 from mpr.live.offload import offload
 from mpr.live.supervisor import GIVING_UP
 from mpr.live.tool_calls import ending_of
@@ -92,7 +93,7 @@ def _prepare(state: ChatState, context: ChatContext) -> _Step:
     if guidance.gives_up or steps > context.max_steps:
         last = AIMessage(GIVING_UP if guidance.gives_up else OUT_OF_STEPS, name=context.name)
         return _Step(state, context, update | {"messages": [last]})
-    prompt = list(_whole(_with_setbacks(state)))
+    prompt = _whole(_with_setbacks(state))
     return _Step(state, context, update, [guidance.system, *prompt] if guidance.system else prompt)
 
 
@@ -132,14 +133,22 @@ def _with_setbacks(state: ChatState) -> list[AnyMessage]:
     return [*messages[:place], *told, *messages[place:]]
 
 
-def _whole(messages: Sequence[AnyMessage]) -> Iterator[AnyMessage]:
+def _whole(messages: Sequence[AnyMessage]) -> list[AnyMessage]:
     """Servers refuse a call with no result, which is what a user leaves who writes at a stop."""
+    whole: list[AnyMessage] = []
     waiting: list[str | None] = []
     for message in messages:
-        if not isinstance(message, ToolMessage):
-            yield from (ToolMessage(UNANSWERED, tool_call_id=id_ or "") for id_ in waiting)
-            waiting = [call["id"] for call in getattr(message, "tool_calls", ())]
-        elif message.tool_call_id in waiting:
-            waiting.remove(message.tool_call_id)
-        yield message
-    yield from (ToolMessage(UNANSWERED, tool_call_id=id_ or "") for id_ in waiting)
+        role = role_of(message)
+        if role != "tool":
+            if waiting:
+                whole += _unanswered(waiting)
+            calls = cast(AIMessage, message).tool_calls if role == "ai" else None
+            waiting = [call["id"] for call in calls] if calls else []
+        elif (answered := cast(ToolMessage, message).tool_call_id) in waiting:
+            waiting.remove(answered)
+        whole.append(message)
+    return whole + _unanswered(waiting)
+
+
+def _unanswered(ids: Sequence[str | None]) -> list[AnyMessage]:
+    return [ToolMessage(UNANSWERED, tool_call_id=id_ or "") for id_ in ids]

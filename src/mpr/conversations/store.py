@@ -5,17 +5,18 @@ reads no history. A folder for each day means that expiry looks at no turn. Besi
 turn holds what it added to the conversation, and names the turn before it.
 """
 
-import json
 import shutil
 from collections.abc import Mapping
 from contextlib import suppress
 from datetime import UTC, date, datetime
+from functools import lru_cache
 from pathlib import Path
 from uuid import uuid4
 
 from mpr.conversations.recorded import DAY, INDEX, NAMESPACE, RUN_ID, TURN, Recorded, RecordedTurn
+from mpr.conversations.values import dump
 from mpr.errors import InputError, StorageError
-from mpr.files import write_whole
+from mpr.files import write, write_whole
 from mpr.rule import digest, key_of
 
 
@@ -32,7 +33,7 @@ class Conversations:
 
     def claim(self, namespace: str, wanted: str | None) -> Path:
         """A new folder, named by the host's run id unless that is taken or unfit as a name."""
-        day = self.root.joinpath(key_of(namespace), today().isoformat())
+        day = _day_folder(self.root, namespace, today())
         if not day.is_dir():
             self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
             day.mkdir(parents=True, exist_ok=True)
@@ -62,13 +63,11 @@ class Conversations:
         return Recorded(self.root / key_of(namespace))
 
     def save(self, path: Path, turn: RecordedTurn) -> None:
-        write_whole(path / TURN, json.dumps(turn, separators=(",", ":")).encode())
+        write_whole(f"{path}/{TURN}", dump(turn))
 
     def add_to_index(self, path: Path, fields: Mapping[str, object]) -> None:
         """The fields of a `Listing`, or those that have changed."""
-        # One write in append mode does not mix with another process's.
-        with path.with_name(INDEX).open("ab", buffering=0) as file:
-            file.write(json.dumps({"id": path.name, **fields}).encode() + b"\n")
+        write(path.with_name(INDEX), dump({"id": path.name, **fields}) + b"\n", append=True)
 
     def expire(self, days: int) -> None:
         for day in list(self.root.glob(f"{NAMESPACE}/{DAY}")):
@@ -89,6 +88,11 @@ def thread_key(thread_id: object) -> str:
 
 def today() -> date:
     return datetime.now(UTC).date()
+
+
+@lru_cache(maxsize=256)
+def _day_folder(root: Path, namespace: str, day: date) -> Path:
+    return root / key_of(namespace) / day.isoformat()
 
 
 def _delete(folder: Path) -> None:

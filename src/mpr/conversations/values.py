@@ -69,6 +69,16 @@ def parse(text: str | bytes) -> Any:
             raise Uncheckable(TOO_DEEP) from None
 
 
+def dump(value: Any) -> bytes:
+    """Compact JSON in ASCII, which `parse` reads back. It is for values that hold no NaN."""
+    try:
+        if (data := orjson.dumps(value)).isascii() and b"\x7f" not in data:
+            return data
+    except orjson.JSONEncodeError:
+        pass
+    return json.dumps(value, separators=(",", ":")).encode()
+
+
 class _Copier:
     def __init__(self) -> None:
         self._left = MAX_VALUES

@@ -36,6 +36,8 @@ def received(
     if tool is None:
         return as_sent
     signature = signature_of(tool)
+    if (unchanged := _needing_no_validation(signature, as_sent, sent)) is not None:
+        return unchanged
     own = {name: _copy(value) for name, value in sent.items() if name not in signature.injected}
     try:
         values = _passed_on(tool, signature, own, runtime)
@@ -73,6 +75,21 @@ def tools_of(tools: Iterable[BaseTool | Json]) -> dict[str, Tool]:
         elif definition := definition_of(tool):
             found[definition.name] = definition.tool
     return found
+
+
+def _needing_no_validation(signature: Signature, as_sent: Json, sent: Json) -> Json | None:
+    """Most calls send plain values of the declared types, which spares the tool's slow parsing."""
+    if signature.scalars is None or as_sent != sent or not sent.keys() <= signature.scalars.keys():
+        return None
+    values = {}
+    for name, (kind, default) in signature.scalars.items():
+        value = sent.get(name, default)
+        if kind is float and type(value) is int and name in sent:
+            value = float(value)
+        if type(value) is not kind or (name not in sent and plain_default(value) != value):
+            return None
+        values[name] = value
+    return values
 
 
 def _passed_on(

@@ -13,7 +13,6 @@ from mpr.conversations.values import Uncheckable
 from mpr.live import approval
 from mpr.memory.rules.calls import CallGuard, Hold
 from mpr.memory.rules.conditions import Block
-from mpr.memory.rules.past import Entry
 from mpr.memory.rules.scene import Scene
 from mpr.records import Json, Rejection
 from mpr.text import quoted
@@ -28,7 +27,7 @@ class Check:
     """What one call is checked against."""
 
     guard: CallGuard
-    past: Callable[[], Sequence[Entry]]
+    scene: Callable[[ToolCall], Scene]
     receive: Callable[[Json], Json]
     """From the arguments as they were sent to those that the tool will get."""
     may_challenge: bool
@@ -51,7 +50,7 @@ class Check:
             if edited is None and (waiting := self._out_of_turn(call, batch)):
                 return waiting, None
             call = self.with_context(call)
-            hold = self.guard.hold(Scene(call, self.past), self.may_challenge and edited is None)
+            hold = self.guard.hold(self.scene(call), self.may_challenge and edited is None)
             if hold is not None and hold.power != "ask":
                 return held(call, hold), None
             asking = [b for b in hold.blocks if _id(b) not in self.approved] if hold else []

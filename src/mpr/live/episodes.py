@@ -1,16 +1,14 @@
 """A finished turn as an episode, the form that the gate and the debugger read."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from collections.abc import Mapping, Sequence
 
 from mpr.conversations.episodes import REPLY
-from mpr.conversations.model import Event, Tool, ToolCall
+from mpr.conversations.model import Event, Tool
 from mpr.conversations.redaction import MAX_TEXT
 from mpr.live.state import Turn
 from mpr.memory.learning.signals import signals_of
 from mpr.memory.rules.calls import CallGuard
-from mpr.memory.rules.past import Entry
 from mpr.memory.rules.power import ON_REAL_TOOLS
 from mpr.memory.rules.scene import Scene
 from mpr.memory.store.snapshot import Snapshot
@@ -23,18 +21,12 @@ ENVIRONMENT = "middleware"
 _SETTINGS = ON_REAL_TOOLS.as_json()
 
 
-def shadows(
-    turn: Turn, guard: CallGuard, whole: Callable[[], Sequence[Entry]]
-) -> dict[int, list[str]]:
+def shadows(scenes: Mapping[int, Scene], guard: CallGuard) -> dict[int, list[str]]:
     """By an event's number: the rules that would have blocked it, counted on the real values."""
-    events, entries = turn["events"], cache(whole)
-
-    def would_block(number: int, call: ToolCall) -> list[str]:
-        scene = Scene(call, lambda: entries()[: number - len(events)])
-        return [block.rejection()["rule"] or "" for block in guard.shadow(scene)]
-
-    own = enumerate(map(Entry, events[turn["own"] :]), turn["own"])
-    return {number: would_block(number, entry.call) for number, entry in own if entry.call}
+    return {
+        number: [block.rejection()["rule"] or "" for block in guard.shadow(scene)]
+        for number, scene in scenes.items()
+    }
 
 
 def episode_of(

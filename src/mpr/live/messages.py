@@ -1,12 +1,14 @@
 """Between LangChain's messages and a conversation's events."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 from itertools import groupby
-from typing import Any
+from typing import Any, cast
 
 from langchain_core.messages import (
     AIMessage,
     AnyMessage,
+    BaseMessage,
     HumanMessage,
     SystemMessage,
     ToolMessage,
@@ -23,28 +25,52 @@ from mpr.syntax import syntax_of
 NOTE = "mpr"
 """The key, in a tool message's `response_metadata`, of what the guard made of its call. It serves
 hosts that keep the messages and not our state."""
+_ROLES = {"ai": AIMessage, "tool": ToolMessage, "system": SystemMessage, "human": HumanMessage}
+_UNREAD: Json = {}
+"""Stands for a call's arguments until it is clear that no note gives them."""
 
 
 def events_in(
     messages: Sequence[AnyMessage], failed: FailureTest, tools: Mapping[str, Tool] = {}
 ) -> list[Event]:
     transcript = Transcript(failed)
+    made: list[tuple[ToolCall, SentCall]] = []
     for number, message in enumerate(messages):
-        if isinstance(message, AIMessage):
+        role = role_of(message)
+        if role == "ai":
             id = message.id or f"message-{number}"
-            transcript.say("agent", str(message.text), id)
-            for call in message.tool_calls:
-                transcript.call(call["id"] or "", call["name"], _arguments(call, tools), id)
-        elif isinstance(message, ToolMessage):
-            error = message.status == "error"
-            if answered := transcript.answer(message.tool_call_id, str(message.text), error):
-                _apply_note(answered, message)
-        elif isinstance(message, SystemMessage):
-            transcript.say("system", str(message.text), message.id)
+            transcript.say("agent", text_of(message), id)
+            for sent in cast(AIMessage, message).tool_calls:
+                made.append((transcript.call(sent["id"] or "", sent["name"], _UNREAD, id), sent))
+        elif role == "tool":
+            answer = cast(ToolMessage, message)
+            error = answer.status == "error"
+            if answered := transcript.answer(answer.tool_call_id, text_of(answer), error):
+                _apply_note(answered, answer)
+        elif role == "system":
+            transcript.say("system", text_of(message), message.id)
         # Summaries and the like are sent in the user's name, and no user wrote them.
-        elif isinstance(message, HumanMessage) and "lc_source" not in message.additional_kwargs:
-            transcript.say("user", str(message.text), message.id)
+        elif role == "human" and "lc_source" not in message.additional_kwargs:
+            transcript.say("user", text_of(message), message.id)
+    for call, sent in made:
+        if call["args"] is _UNREAD:
+            call["args"] = _arguments(sent, tools)
     return transcript.events
+
+
+def role_of(message: object) -> str | None:
+    """The `type` of the standard message that it is, or is a chunk of. `isinstance` is too slow
+    on pydantic's classes to ask of each message of a long thread."""
+    return _role(type(message))
+
+
+@lru_cache(maxsize=256)
+def _role(kind: type) -> str | None:
+    return next((role for role, base in _ROLES.items() if issubclass(kind, base)), None)
+
+
+def text_of(message: BaseMessage) -> str:
+    return message.content if type(message.content) is str else str(message.text)
 
 
 def messages_of(events: Sequence[Event]) -> Iterator[AnyMessage]:
@@ -92,10 +118,11 @@ def pending(messages: Sequence[AnyMessage]) -> tuple[AIMessage, list[SentCall]]:
     """The model's last message, and those of its calls that are about to run side by side."""
     answered = set()
     for message in reversed(messages):
-        if isinstance(message, ToolMessage):
-            answered.add(message.tool_call_id)
-        elif isinstance(message, AIMessage):
-            return message, [call for call in message.tool_calls if call["id"] not in answered]
+        if (role := role_of(message)) == "tool":
+            answered.add(cast(ToolMessage, message).tool_call_id)
+        elif role == "ai":
+            last = cast(AIMessage, message)
+            return last, [call for call in last.tool_calls if call["id"] not in answered]
     return AIMessage(""), []
 
 

@@ -14,7 +14,6 @@ from mpr.live.threads import Threads
 from mpr.live.turn import as_shown, own_calls
 from mpr.memory.store.snapshot import Snapshot
 from mpr.records import Episode
-from mpr.rule import digest
 from mpr.runs.journal import RunJournal, new_header, write_run
 from mpr.verdicts import Verdict
 
@@ -68,7 +67,7 @@ class Recorder:
             events=events[known:],
             own=turn["own"] - known,
         )
-        changed = digest(tools) != thread.get("tools")
+        changed = not thread or self.threads.digest_of(tools) != thread["tools"]
         self.conversations.save(path, own | {"tools": tools} if changed else own)
         listing = Listing(
             id=path.name,

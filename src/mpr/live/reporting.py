@@ -1,8 +1,8 @@
 """Telling operators what happened: in the log, and in LangChain's callbacks, so in traces."""
 
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 
 from langchain_core.callbacks import dispatch_custom_event
 
@@ -13,14 +13,22 @@ from mpr.records import Decision
 log = logging.getLogger("mpr.middleware")
 
 
-@contextmanager
-def logged(what: str) -> Iterator[None]:
+class logged:
     """For work whose failure must not fail the host's run."""
-    try:
-        yield
-    except Exception as error:
+
+    def __init__(self, what: str) -> None:
+        self._what = what
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if not isinstance(error, Exception):
+            return False
         ours = isinstance(error, MprError)
-        log.warning("Could not %s: %s", what, error if ours else repr(error), exc_info=not ours)
+        shown = error if ours else repr(error)
+        log.warning("Could not %s: %s", self._what, shown, exc_info=not ours)
+        return True
 
 
 def report(event: str, **fields: object) -> None:

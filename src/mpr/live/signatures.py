@@ -4,13 +4,13 @@ import inspect
 import weakref
 from dataclasses import dataclass
 from types import UnionType
-from typing import Annotated, Any, Union, get_args, get_origin
+from typing import Annotated, Any, NamedTuple, Union, get_args, get_origin
 
 from langchain.tools import ToolRuntime
 from langchain_core.runnables import RunnableConfig
-from langchain_core.tools import BaseTool, InjectedToolArg
+from langchain_core.tools import BaseTool, InjectedToolArg, StructuredTool
 from langchain_core.tools import Tool as SingleInput
-from pydantic import create_model, v1
+from pydantic import BaseModel, create_model, v1
 
 from mpr.conversations.schemas import Parameters, parameters_of
 from mpr.conversations.values import plain_default
@@ -19,6 +19,7 @@ from mpr.records import Json
 
 ONLY_INPUT = "__arg1"
 """LangChain's name, to the model, for the input of a single-input tool that has no schema."""
+_KINDS = {"str": str, "int": int, "float": float, "bool": bool}
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,13 @@ class Signature:
     """Names under which LangChain passes its own objects, whatever the model sent."""
     defaults: Json
     """The function's own, for the arguments that the schema names."""
+    scalars: dict[str, "Scalar"] | None
+    """Set if validating can only check each argument's type, convert it, or fill in a default."""
+
+
+class Scalar(NamedTuple):
+    kind: type
+    default: Any
 
 
 _known: dict[int, tuple[Any, int, Signature]] = {}
@@ -77,7 +85,43 @@ def _derive(tool: BaseTool) -> Signature:
         # A function that is given nothing for None falls back on what the schema promised.
         if name in own and own[name].default is not NO_DEFAULT and own[name].default is not None
     }
-    return Signature(parameters, model, injected, frozenset(overwritten), defaults)
+    simple = type(tool) is StructuredTool and not injected and overwritten.isdisjoint(declared)
+    scalars = _scalars(model) if simple else None
+    return Signature(parameters, model, injected, frozenset(overwritten), defaults, scalars)
+
+
+def _scalars(model: Any) -> dict[str, Scalar] | None:
+    """By the schema that pydantic validates with. Any part of it not named here means None."""
+
+    def has_only(schema: Json, *keys: str) -> bool:
+        return schema.keys() <= {"type", "metadata", *keys}
+
+    whole = getattr(model, "__dict__", {}).get("__pydantic_core_schema__")
+    if not isinstance(whole, dict) or whole["type"] != "model":
+        return None
+    inner, config = whole["schema"], whole.get("config", {})
+    own_code = model.model_validate.__func__ is not vars(BaseModel)["model_validate"].__func__
+    if (
+        own_code
+        or model.model_dump is not BaseModel.model_dump
+        or any(whole.get(key) for key in ("custom_init", "root_model", "post_init"))
+        or not has_only(whole, "cls", "schema", "config", "ref", "custom_init", "root_model")
+        or not has_only(config, "title", "extra_fields_behavior")
+        or not has_only(inner, "fields", "model_name", "computed_fields")
+        or inner["type"] != "model-fields"
+        or inner.get("computed_fields")
+    ):
+        return None
+    found = {}
+    for name, field in inner["fields"].items():
+        schema, default = field["schema"], NO_DEFAULT
+        if schema["type"] == "default" and has_only(schema, "schema", "default"):
+            schema, default = schema["schema"], schema["default"]
+        if not (has_only(field, "schema") and has_only(schema) and schema["type"] in _KINDS):
+            return None
+        found[name] = Scalar(_KINDS[schema["type"]], default)
+    # LangChain takes fields with these names for those of a variadic function.
+    return found if found.keys().isdisjoint(("args", "kwargs")) else None
 
 
 def _given_function(tool: BaseTool) -> Any:

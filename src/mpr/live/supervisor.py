@@ -26,7 +26,7 @@ from mpr.live.episodes import shadows
 from mpr.live.evaluation import detached, evaluate
 from mpr.live.host_facts import HostFacts, Wait
 from mpr.live.learner import Learner
-from mpr.live.messages import NOTE, answer_in, note_on, pending
+from mpr.live.messages import NOTE, answer_in, note_on, pending, text_of
 from mpr.live.options import Options
 from mpr.live.reader import Reader
 from mpr.live.recorder import Ending, Recorder
@@ -99,14 +99,16 @@ class Supervisor:
         # Later in a turn, the check of a call has just read the rules.
         fresh = None if now["asked"] else False
         if not now["asked"] and system is not None:
-            now = _with_system(now, state, str(system.text))
+            now = _with_system(now, state, text_of(system))
         now |= {"asked": True, "actor": actor}
         gives_up = turn.rounds_with("refused", now) > self.options.max_refusals
         with logged("recall rules"):
             snapshot, rulebook = self.tenants.rules(now["namespace"], fresh)
             rulebook.warn_of_misfits(described)
             now = guidance.recalled(now, snapshot, self._redactor)
-        update = GuardState(mpr_turn=now, mpr_calls=[])
+        update = GuardState(mpr_turn=now)
+        if state.get("mpr_calls"):
+            update["mpr_calls"] = []
         if described != known:
             update["mpr_tools"] = described
         return Guidance(guidance.with_rules(system, now), update, gives_up)
@@ -136,23 +138,23 @@ class Supervisor:
         )
         if message.id:
             call["message"] = message.id
-        fate: tuple[ToolCall, Json | None] = checks.refused(call, checks.UNREADABLE), None
         rulebook, approved = None, list(earlier.get("approved", ())) if earlier else []
         with logged("read the rules, so a tool call is refused"):
             rulebook = self.tenants.rules(now["namespace"], fresh=True)[1]
-        if rulebook is not None:
-            fate = checks.Check(
+        if rulebook is None:
+            call, edited = checks.refused(call, checks.UNREADABLE), None
+        else:
+            call, edited = checks.Check(
                 guard=rulebook.guard,
-                past=lambda: self._threads.entries(state, now),
+                scene=partial(self._threads.scene, state, now, alone=len(message.tool_calls) == 1),
                 receive=lambda args: received(tool, args, runtime),
                 may_challenge=turn.rounds_with("challenged", now) <= self.options.max_refusals,
                 was_asked=earlier is None and rulebook.has_asked(call["name"]),
                 approved=approved,
                 with_context=partial(self._facts.added, context=context, wait=wait),
             ).of(call, sent["args"], batch, earlier.get("edited") if earlier else None)
-        call, edited = fate
         report_held(call, now["namespace"])
-        checked = Checked(call=call, place=_place(sent, message.tool_calls), said=str(message.text))
+        checked = Checked(call=call, place=_place(sent, message.tool_calls), said=text_of(message))
         if approved:
             checked["approved"] = approved
         return checked if edited is None else checked | {"edited": edited}
@@ -279,7 +281,7 @@ class Supervisor:
         snapshot, shadow = None, {}
         with logged("count what the rules would have blocked"):
             snapshot, rulebook = self.tenants.rules(now["namespace"], fresh=None)
-            shadow = shadows(now, rulebook.guard, lambda: self._threads.entries(state, now))
+            shadow = shadows(self._threads.scenes(state, now), rulebook.guard)
         earlier = self._threads.broken(now)
         return self._recorder.record(state, now, ending, shadow, snapshot, earlier)
 
@@ -312,7 +314,8 @@ class Supervisor:
 
 def _with_system(now: Turn, state: State, text: str) -> Turn:
     """A thread holds its system prompt again only when that has changed."""
-    if not text or digest(text) == (state.get("mpr_thread") or {}).get("system"):
+    thread = state.get("mpr_thread")
+    if not text or (thread and digest(text) == thread["system"]):
         return now
     events, own = now["events"], now["own"]
     system = Said(type="said", by="system", text=text)
@@ -325,4 +328,4 @@ def _place(sent: SentCall, calls: Sequence[SentCall]) -> int:
 
 
 def _text(answer: ToolMessage | None) -> str:
-    return "" if answer is None else str(answer.text)
+    return "" if answer is None else text_of(answer)

@@ -3,22 +3,26 @@
 import hashlib
 import json
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 from uuid import uuid4
 
 from cachetools import LRUCache
 
-from mpr.conversations.model import Event
+from mpr.conversations.model import RAN, Event, Tool, ToolCall
+from mpr.conversations.values import dump
 from mpr.forks import renew_after_fork
 from mpr.live.state import State, Thread, Turn
 from mpr.memory.rules.past import KEPT_CHARS, Entry, kept
+from mpr.memory.rules.scene import Scene
 from mpr.rule import digest
 
-THREADS_KEPT, ENDINGS_KEPT = 128, 20_000
+THREADS_KEPT, SCENES_KEPT, ENDINGS_KEPT = 128, 256, 20_000
 # What only the record of a turn needs.
 _RECORDED = ("context", "rejection")
+_CHECKED = ("id", "name", "args", "time", "context")
 
 
 class _Opening(NamedTuple):
@@ -48,12 +52,40 @@ class Threads:
         self._entries: LRUCache[str, tuple[Entry, ...]] = LRUCache(THREADS_KEPT)
         self._endings: LRUCache[tuple[str, str], str] = LRUCache(ENDINGS_KEPT)
         self._openings: LRUCache[tuple[str, object], _Opening] = LRUCache(THREADS_KEPT)
+        self._scenes: LRUCache[tuple[str, str | None], Scene] = LRUCache(SCENES_KEPT)
         self._broken: LRUCache[str, Path] = LRUCache(1024)
+        self._tools: tuple[Mapping[str, Tool], str] = {}, digest({})
 
     def entries(self, state: State, turn: Turn) -> list[Entry]:
         """The whole conversation, which ends with the turn's events."""
         opening = self._opening(turn).entries
         return [*self._past(state), *opening, *map(Entry, turn["events"][len(opening) :])]
+
+    def scene(self, state: State, turn: Turn, call: ToolCall, alone: bool) -> Scene:
+        """For a call that is about to run. If no other runs beside it, these are its facts for
+        good, so what its check works out is kept for the end of the turn."""
+        scene = Scene(call, lambda: self.entries(state, turn))
+        if alone:
+            with self._lock:
+                self._scenes[turn["key"], call.get("message")] = scene
+        return scene
+
+    def scenes(self, state: State, turn: Turn) -> dict[int, Scene]:
+        """By an event's number, for each of the turn's own calls that ran."""
+        events, whole, found = turn["events"], cache(lambda: self.entries(state, turn)), {}
+
+        def before(number: int) -> Callable[[], Sequence[Entry]]:
+            return lambda: whole()[: number - len(events)]
+
+        for number, call in enumerate(events[turn["own"] :], turn["own"]):
+            if call["type"] == "call":
+                with self._lock:
+                    scene = self._scenes.pop((turn["key"], call.get("message")), None)
+                if scene is None or any(scene.call.get(k) != call.get(k) for k in _CHECKED):
+                    scene = Scene(call, before(number))
+                if call["status"] in RAN:
+                    found[number] = scene
+        return found
 
     def _opening(self, turn: Turn) -> _Opening:
         """With no checkpointer that is all the earlier turns, most of which the last turn had."""
@@ -73,7 +105,7 @@ class Threads:
             events,
             [*old.entries, *map(Entry, new)],
             [*old.prints, *prints],
-            [*old.texts, json.dumps(_for_rules(new))],
+            [*old.texts, dump(_for_rules(new)).decode()],
             old.chars + _chars(new),
         )
         with self._lock:
@@ -115,11 +147,11 @@ class Threads:
             pass
         thread = Thread(
             key=uuid4().hex,
-            turns=[*old.get("turns", ()), *opening.texts, json.dumps(events)],
+            turns=[*old.get("turns", ()), *opening.texts, dump(events).decode()],
             chars=old.get("chars", opening.chars) + _chars(events),
             seen=turn["seen"],
             system=digest(system[-1]) if system else old.get("system", ""),
-            tools=digest(state.get("mpr_tools", {})) if run_id else old.get("tools", ""),
+            tools=self.digest_of(state.get("mpr_tools", {})) if run_id else old.get("tools", ""),
             previous=run_id or old.get("previous"),
             gap=run_id is None,
             fingerprint=fingerprint,
@@ -133,6 +165,13 @@ class Threads:
             if known is not None:
                 self._entries[thread["key"]] = (*known, *map(Entry, events))
         return thread
+
+    def digest_of(self, tools: Mapping[str, Tool]) -> str:
+        """Most turns have the tools of the turn before."""
+        known, found = self._tools
+        if tools != known:
+            self._tools = tools, (found := digest(tools))
+        return found
 
     def broke_off(self, turn: Turn, record: Path) -> None:
         with self._lock:
@@ -148,6 +187,7 @@ class Threads:
             self._entries.clear()
             self._endings.clear()
             self._openings.clear()
+            self._scenes.clear()
 
 
 def _compacted(thread: Thread) -> Thread:
@@ -158,7 +198,7 @@ def _compacted(thread: Thread) -> Thread:
     for entry in entries:
         if entry.event["type"] == "call" and entry not in visible:
             entry.event["result"] = None
-    texts = [json.dumps([entry.event for entry in turn]) for turn in turns]
+    texts = [dump([entry.event for entry in turn]).decode() for turn in turns]
     return thread | {"turns": texts, "chars": _chars([entry.event for entry in entries])}
 
 

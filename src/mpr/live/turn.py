@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, cast
 from uuid import uuid4
 
-from langchain_core.messages import AIMessage, AnyMessage, ToolMessage
+from langchain_core.messages import AnyMessage
 
 from mpr.conversations.model import CallStatus, Event, Said, Tool, ToolCall, calls_in
-from mpr.live.messages import messages_of
+from mpr.live.messages import messages_of, role_of
 from mpr.live.reader import Reader
 from mpr.live.state import Checked, State, Turn
 from mpr.records import Json
@@ -70,7 +70,7 @@ def caught_up(state: State, turn: Turn, read: Reader, tools: Mapping[str, Tool] 
     events = turn["events"] if turn["asked"] else _reread(turn["events"], messages, read, tools)
     checked: list[Checked] = state.get("mpr_calls") or []
     shown = dict(turn["shown"])
-    ours = next((m.id for m in unread if isinstance(m, AIMessage)), None) if turn["asked"] else None
+    ours = next((m.id for m in unread if role_of(m) == "ai"), None) if turn["asked"] else None
     present = {event.get("message") for event in new}
     trimmed = [each for each in checked if each["call"].get("message") not in present]
     events = [*events, *_from_checks(trimmed)]
@@ -147,7 +147,7 @@ def _reread(
     A call that the guard checked itself has a time, and stays as it is."""
     ids = {event.get("message") for event in events}
     recent = messages[-2 * len(events) - 8 :]
-    wanted = [m for m in recent if m.id in ids or isinstance(m, ToolMessage)]
+    wanted = [m for m in recent if m.id in ids or role_of(m) == "tool"]
     if (fresh := read(wanted, tools)) == events:
         return events
     again = {_key(event): event for event in fresh}

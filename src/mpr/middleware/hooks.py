@@ -1,5 +1,6 @@
 """`RuleMiddleware`: the hooks of `create_agent`. Each async one does its work in a thread."""
 
+import inspect
 from collections.abc import Awaitable, Callable
 from datetime import datetime
 from pathlib import Path
@@ -135,6 +136,12 @@ class RuleMiddleware(AgentMiddleware[RuleState, Any, Any], Controls):
             ending = ending_of(request.runtime, stop=f"the model raised {type(error).__name__}")
             state = {**request.state, **guidance.update}
             self.supervisor.broke_off(state, request.runtime.context, ending)
+
+
+# LangChain's tracing reads a wrapper's signature at each call, unless it has been noted already.
+for _name in ("wrap_model_call", "awrap_model_call", "wrap_tool_call", "awrap_tool_call"):
+    _hook = getattr(RuleMiddleware, _name)
+    _hook.__signature__ = inspect.signature(_hook)
 
 
 def _given_up() -> Response:

@@ -12,9 +12,10 @@ from typing import Any, Self
 
 from filelock import FileLock, Timeout
 
+from mpr.conversations.values import dump
 from mpr.environment import Task
 from mpr.errors import InputError, StorageError
-from mpr.files import DRAFT, write_whole
+from mpr.files import DRAFT, write, write_whole
 from mpr.memory.store.snapshot import Snapshot
 from mpr.records import Episode, Json
 from mpr.rule import ANNOTATIONS, digest
@@ -76,9 +77,9 @@ def write_run(path: Path, header: Header, rules: Json, episode: Episode) -> None
     events = [rules, {"type": "episode", **row_of(episode)}, {"type": "end", "stop": ""}]
     with _writing(path):
         (path / EPISODES).mkdir()
-        episode_file(path, episode["id"]).write_bytes(_episode_lines(episode))
-        (path / EVENTS).write_bytes(b"".join(map(_line, events)))
-        write_whole(path / HEADER, json.dumps(header).encode())
+        write(episode_file(path, episode["id"]), _lines(_episode_events(episode)))
+        write(f"{path}/{EVENTS}", _lines(events))
+        write_whole(f"{path}/{HEADER}", dump(header))
 
 
 class RunJournal:
@@ -135,7 +136,7 @@ class RunJournal:
 
     def add_episode(self, episode: Episode) -> None:
         """The steps go to a file of their own. The line in the event log then makes them count."""
-        data = _episode_lines(episode)
+        data = b"".join(map(_line, _episode_events(episode)))
         with _writing(self.path):
             write_whole(episode_file(self.path, episode["id"]), data, durably=True)
         self.append({"type": "episode", **row_of(episode)})
@@ -209,11 +210,15 @@ def _writing(path: Path) -> Iterator[None]:
         ) from error
 
 
-def _episode_lines(episode: Episode) -> bytes:
+def _episode_events(episode: Episode) -> list[Json]:
     fields: Json = dict(episode)
     start = {"type": "start"} | {name: fields.pop(name) for name in _AT_START}
     steps = [{"type": "step", **step} for step in fields.pop("steps")]
-    return b"".join(map(_line, [start, *steps, {"type": "end", **fields}]))
+    return [start, *steps, {"type": "end", **fields}]
+
+
+def _lines(events: Sequence[Json]) -> bytes:
+    return b"\n".join(map(dump, events)) + b"\n"
 
 
 def _differences(old: Any, new: Any, name: str = "") -> Iterator[str]:
