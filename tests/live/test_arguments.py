@@ -88,6 +88,7 @@ def assert_storable(value):
     [
         (int, " 1_000 ", 1000),
         (int, 10**30, 1e30),
+        (float, 2**60 + 1, 2.0**60),
         (bool, "yes", True),
         (float, "inf", sys.float_info.max),
         (str | None, "null", "null"),
@@ -145,6 +146,39 @@ def test_a_model_and_its_published_schema_both_give_what_the_function_got(value,
             each.invoke(sent)
             assert json.dumps(received(each, sent)) == json.dumps(got[-1])
             assert received(each.args_schema.model_json_schema(), sent) == got[-1]
+
+
+class Trimmed(BaseModel, str_strip_whitespace=True):
+    x: str
+
+
+class Lowered(BaseModel):
+    x: Annotated[str, pydantic.StringConstraints(to_lower=True)]
+
+
+class Patched(BaseModel):
+    x: str
+
+    def model_post_init(self, _):
+        self.x = "patched"
+
+
+class Built(BaseModel):
+    x: str
+
+    def __init__(self, x):
+        super().__init__(x="built")
+
+
+class Swapped(BaseModel):
+    x: str = Field("default", alias="y")
+
+
+@pytest.mark.parametrize("model", [Trimmed, Lowered, Patched, Built, Swapped])
+def test_a_text_of_the_right_type_may_still_be_changed(model):
+    each, got = spy(model)
+    each.invoke({"x": " A "})
+    assert [seen(each, {"x": " A "})] == got != [{"x": " A "}]
 
 
 @pytest.mark.parametrize("base", [BaseModel, v1.BaseModel])

@@ -61,7 +61,8 @@ def events_in(
 def role_of(message: object) -> str | None:
     """The `type` of the standard message that it is, or is a chunk of. `isinstance` is too slow
     on pydantic's classes to ask of each message of a long thread."""
-    return _role(type(message))
+    kind: type = type(message)
+    return _role(kind)
 
 
 @lru_cache(maxsize=256)
