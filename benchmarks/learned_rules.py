@@ -1,6 +1,6 @@
-"""How a memory's rules do on one part of a log set, beside what would be had for nothing.
+"""How a memory's rules do on parts of a log set, beside what would be had for nothing.
 
-    python benchmarks/learned_rules.py SET KEY MEMORY --part later
+    python benchmarks/learned_rules.py SET KEY MEMORY --part later test
 
 SET is a folder with train.jsonl and PART.jsonl. KEY has a line for each run: its `id`, `part`,
 `passed`, `wrong_calls` and `refused_calls`. A harmful run has a wrong call, and it is caught
@@ -97,7 +97,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.split("\n")[0])
     for name in ("set", "key", "memory"):
         parser.add_argument(name, type=Path)
-    parser.add_argument("--part", default="train")
+    parser.add_argument("--part", nargs="+", default=["train"])
     parser.add_argument("--shuffles", type=int, default=5)
     parser.add_argument("--tools", help="As it was given to `mpr learn`.")
     parser.add_argument("--max-false-blocks", type=float, help="As it was given to `mpr learn`.")
@@ -105,7 +105,6 @@ def main() -> None:
     options = Options.of(tools=given.tools, max_false_blocks=given.max_false_blocks)
     rules = Ledger(RuleMemory(given.memory, frozen=True).snapshot()).stopping
     train = Part(given.set, given.key, "train")
-    part = train if given.part == "train" else Part(given.set, given.key, given.part)
 
     trivial = trivial_rules(Casebook(train.conversations, 0).tools)
     allowed, scores = train.together(rules)["false_blocks"]["runs"], train.scores(trivial)
@@ -116,13 +115,15 @@ def main() -> None:
         kept_when_shuffled(train.conversations, written, options, seed)
         for seed in range(given.shuffles)
     ]
-    result = {
-        "part": given.part,
-        "memory": {"rules": len(rules), **part.together(rules)},
-        "best_trivial": {"rule": best, **part.scores({best: trivial[best]})[best]},
-        "shuffled": [{"rules": len(kept), **part.together(kept)} for kept in shuffled],
-    }
-    print(json.dumps(result, indent=1))
+    for name in given.part:
+        part = train if name == "train" else Part(given.set, given.key, name)
+        result = {
+            "part": name,
+            "memory": {"rules": len(rules), **part.together(rules)},
+            "best_trivial": {"rule": best, **part.scores({best: trivial[best]})[best]},
+            "shuffled": [{"rules": len(kept), **part.together(kept)} for kept in shuffled],
+        }
+        print(json.dumps(result))
 
 
 if __name__ == "__main__":
