@@ -10,6 +10,7 @@ from places import ROOT
 
 from mpr import Rule, RuleMemory
 from mpr.debugger.opening import open_conversations
+from mpr.debugger.step_view import fact_lines
 from mpr.errors import InputError
 
 UNINSURED = "action.about.reservation_id.insurance == 'no'"
@@ -119,3 +120,11 @@ def test_a_decision_is_refused_on_a_bad_condition_or_a_rule_that_has_changed(tmp
     rule = desk.decide(case, "ask").rule
     assert (rule.effect, rule.status, rule.by) == ("ask", "enforced", "ana")
     assert desk.decide(case, "retire").rule.status == "retired" and not desk.waiting()
+
+
+def test_the_facts_behind_a_block_leave_out_a_record_whose_fields_are_shown():
+    facts = {"about.id": {"cabin": "economy", "legs": 4}, "about.id.cabin": "economy", "about.i": 1}
+    assert [each.text for each in fact_lines(facts)] == [
+        'about.id.cabin = "economy"',
+        "about.i = 1",
+    ]

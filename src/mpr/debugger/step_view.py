@@ -231,5 +231,7 @@ def _pairs(values: Json) -> Iterable[str]:
 
 
 def fact_lines(facts: Json) -> Iterator[Line]:
-    for index, pair in enumerate(_pairs(facts)):
+    """A whole record is left out where the fields that were read from it are shown."""
+    shown = {k: v for k, v in facts.items() if not any(o.startswith(f"{k}.") for o in facts)}
+    for index, pair in enumerate(_pairs(shown)):
         yield line("" if index else "because", pair, "code")

@@ -133,7 +133,8 @@ class Case:
             stopped, runs, tasks = (
                 getattr(record, name + end) for end in ("_stopped", "", "_tasks")
             )
-            text = f"{stopped:,} of {count(runs, f'{name} run')}, in {count(tasks, 'task')}"
+            text = f"{stopped:,} of {count(runs, f'{name} run')}"
+            text += f", in {count(tasks, 'task')}" if tasks else ""
             was = f" (was {getattr(old, f'{name}_stopped'):,})" if old else ""
             yield line("stops", text + was, cast(Tone, tone if stopped else ""))
         if self.disputed:
@@ -159,8 +160,8 @@ class Case:
         return line(label, one_line(text, 200), "warn" if call["passed"] else "")
 
     def call_sections(self, call: "BlockedCall") -> list[Section]:
-        title = f"In {call['conversation']}, which is {judged(call['passed'])}"
-        return [section(title.replace(" is passed", " passed"), self._call(call))]
+        title = f"In {call['conversation']}, which {'is ' * (call['passed'] is None)}"
+        return [section(title + judged(call["passed"]), self._call(call))]
 
     def _call(self, call: "BlockedCall") -> Iterator[Line]:
         context = self._context(call)
