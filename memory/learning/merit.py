@@ -87,6 +87,11 @@ class History:
         own, gain = self.record(rule), self.gain(rule, others)
         if not outweighs(own):
             return f"Back-test: {summary(own)}, so its catches do not outweigh its false blocks."
+        if (
+            own.passed_stopped
+            and own.passed_stopped * own.failed >= own.failed_stopped * own.passed
+        ):
+            return f"Back-test: {summary(own)}, so it is no likelier to stop a failed one."
         using = sum(bool(t.passed) and _uses(t, rule.action) for t in self.trails.values())
         if own.passed_stopped > max(1, using / 2):
             return f"Back-test: {summary(own)}, and only {using} passed runs use its tool at all."
