@@ -7,11 +7,12 @@ backtest   rules to repair, and repairs and calls left -> distiller
 """
 
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 from uuid import uuid4
 
 from langgraph.graph import START, StateGraph
 from langgraph.types import Checkpointer
+from pydantic import Field
 from typing_extensions import TypedDict
 
 from mpr.graphs.compiled import Graph, compiled
@@ -29,8 +30,10 @@ Node = Callable[[LearningState, LearningContext], LearningState]
 class LearningInput(TypedDict, total=False):
     """Left out: at most 5% of passed runs are blocked, in at most 40 model calls."""
 
-    max_false_blocks: float
-    max_calls: int
+    max_false_blocks: Annotated[
+        float, Field(description="The share of passed runs to stop at most.")
+    ]
+    max_calls: Annotated[int, Field(description="Cap on model calls.")]
 
 
 class LearningGraph(Graph):

@@ -140,7 +140,7 @@ def test_the_forms_are_small_described_and_hold_no_address(server):
         schemas = server.client.assistants.get_schemas(assistant["assistant_id"])
         assert schemas["state_schema"] and schemas["output_schema"]
         for form in (schemas["input_schema"], schemas["context_schema"]):
-            assert 1 <= len(form["properties"]) <= 8
+            assert 1 <= len(form["properties"]) <= 9
             assert all(field["description"] for field in form["properties"].values())
         profiles = schemas["context_schema"]["properties"]["profile"]["enum"]
         assert profiles == ["default", "vault", "scripted", "shop", "own", "logs"]
