@@ -3,7 +3,7 @@
     python benchmarks/guard_cost.py [--released CHECKOUT] [--scale 0.2] [--only turns]
 
 Each agent runs in a process of its own, so all that it does in the background is charged to it.
-docs/performance.md describes the method.
+A row that misses its target is named on stderr. docs/performance.md describes the method.
 """
 
 import argparse
@@ -222,10 +222,11 @@ def print_rows(figures):
             met = min(ours.values()) >= 5 * cells["released"][0] if "released" in cells else None
         else:
             target, met = "more than one process", all(ours[k] > alone[k] for k in KINDS)
+        if met is False:
+            print(f"Missed: {row}. The target is {target}.", file=sys.stderr)
         columns = (cells.get(kind) for kind in ("released", *KINDS))
         texts = [f"{cell[0]:.2f} {cell[1]}".strip() if cell else "" for cell in columns]
-        verdict = {True: "yes", False: "**no**", None: ""}[met]
-        print("|", " | ".join([row, *texts, target, verdict]), "|", flush=True)
+        print("|", " | ".join([row, *texts]), "|", flush=True)
 
 
 def main():
@@ -238,8 +239,8 @@ def main():
     if options.released and not (options.released / "src" / "mpr").is_dir():
         parser.error(f"{options.released} has no src/mpr. Name the top folder of a checkout.")
     if not options.json:
-        print("| measure | release 0.1 | `RuleMiddleware` | `mpr.create_agent` | target | met |")
-        print("| --- " * 6 + "|", flush=True)
+        print("| measure | release 0.1 | `RuleMiddleware` | `mpr.create_agent` |")
+        print("| --- " * 4 + "|", flush=True)
     for name in options.only or MEASURES:
         with tempfile.TemporaryDirectory() as scratch:
             figures = list(MEASURES[name](Path(scratch), options.scale))

@@ -8,6 +8,7 @@ docs/performance.md describes the method.
 
 import argparse
 import asyncio
+import gc
 import logging
 import os
 import signal
@@ -15,6 +16,7 @@ import sys
 import tempfile
 import time
 from contextlib import ExitStack
+from contextvars import ContextVar
 from pathlib import Path
 from random import Random
 from typing import NamedTuple
@@ -27,13 +29,14 @@ from langgraph.checkpoint.memory import InMemorySaver
 
 from mpr import RuleMemory
 from mpr.conversations.store import Conversations
+from mpr.live.tenants import Tenants
 
 sys.path.append(str(Path(__file__).parent.parent / "tests" / "support"))
 
 KINDS = ["middleware", "create_agent", "middleware"]
 CONVERSATIONS, TURNS = 50, 5
 MODEL_SECONDS, THINK_SECONDS = 1.0, 40.0
-SETTLE_SECONDS = 90
+SETTLE_SECONDS, RECOVERY_SECONDS = 90, 2
 MORE_MEMORY, MORE_DESCRIPTORS = 0.1, 10
 
 
@@ -42,8 +45,33 @@ class Turn(NamedTuple):
     passed: bool
     forbidden: bool
     refused: bool
-    delay: float
-    """Its seconds, less those of the model."""
+    began: float
+    ended: float
+    waited: float
+    """The seconds that it spent reading the memory, and writing a failure to it."""
+
+    @property
+    def delay(self) -> float:
+        """Its seconds, less those of the model."""
+        return self.ended - self.began - 4 * MODEL_SECONDS
+
+
+WAITS: ContextVar[list[float] | None] = ContextVar("waits", default=None)
+
+
+def timed(method):
+    """Adds its seconds to the turn in hand, unless its caller does."""
+
+    def wrapper(*args, **options):
+        waits, token, began = WAITS.get(), WAITS.set(None), time.monotonic()
+        try:
+            return method(*args, **options)
+        finally:
+            WAITS.reset(token)
+            if waits is not None:
+                waits.append(time.monotonic() - began)
+
+    return wrapper
 
 
 def evaluator(messages) -> bool:
@@ -62,24 +90,28 @@ async def converse(agent, saver, random: Random, end: float, turns: list[Turn]) 
             await asyncio.sleep(pause)
             forbidden = random.random() < 0.2
             text = load.request(random, amount=load.LIMIT + 100 if forbidden else None)
-            began = time.monotonic()
+            began, waits = time.monotonic(), []
+            WAITS.set(waits)
             result = await agent.ainvoke(
                 {"messages": text}, {"configurable": {"thread_id": thread}}
             )
-            delay = time.monotonic() - began - 4 * MODEL_SECONDS
+            times = began, time.monotonic(), sum(waits)
             own = result["messages"][-8:]
             refused = own[-2].status == "error"
-            turns.append(Turn(result["mpr_run_id"], evaluator(own), forbidden, refused, delay))
+            turns.append(Turn(result["mpr_run_id"], evaluator(own), forbidden, refused, *times))
             pause = random.uniform(0.5, 1.5) * THINK_SECONDS
         saver.delete_thread(thread)
 
 
 def serve(pipe, number: int, url: str, folder: Path) -> None:
     logging.basicConfig(filename=folder.parent / f"{number}.log")
+    for name in ("rules", "answers", "unless_down"):
+        setattr(Tenants, name, timed(getattr(Tenants, name)))
     saver, turns = InMemorySaver(), []
     options = {"evaluator": evaluator, "conversations": folder}
     agent, rules = load.build(KINDS[number], url, saver, MODEL_SECONDS, **options)
     agent.invoke({"messages": load.request(Random())}, {"configurable": {"thread_id": "warm-up"}})
+    gc.collect()  # The first after a fork copies the whole heap, and stalls every turn meanwhile.
     pipe.send("ready")
     end = pipe.recv()
 
@@ -143,6 +175,12 @@ def lost_verdicts(turns: list[Turn], url: str, folder: Path) -> int:
     return lost
 
 
+def spread(seconds) -> str:
+    if not (found := sorted(seconds)):
+        return "no turn"
+    return f"median {found[len(found) // 2]:.2f} s, worst {found[-1]:.2f} s, of {len(found):,}"
+
+
 def soak(seconds: float, scratch: Path, stack: ExitStack) -> list[tuple[str, str, bool | None]]:
     from chroma_server import ChromaServer
 
@@ -161,21 +199,24 @@ def soak(seconds: float, scratch: Path, stack: ExitStack) -> list[tuple[str, str
     began, cpu = time.monotonic(), cpu_seconds()
     tell(pipes, began + seconds)
 
-    def at(share: float, what: str) -> None:
+    def at(share: float, what: str) -> float:
         time.sleep(max(0, began + share * seconds - time.monotonic()))
         print(f"{time.monotonic() - began:4.0f} s: {what}", file=sys.stderr, flush=True)
+        return time.monotonic()
 
     at(0.2, "the first sample")
     before = sizes(workers)
-    at(0.25, "the server is killed and started again")
+    down = at(0.25, "the server is killed and started again")
     server.kill()
     server.start()
-    at(0.5, "the server hangs")
+    outages = [(down, time.monotonic() + RECOVERY_SECONDS)]
+    down = at(0.5, "the server hangs")
     os.kill(server.process.pid, signal.SIGSTOP)
     at(0.6, "the server is down")
     server.kill()
     at(0.7, "the server is back")
     server.start()
+    outages.append((down, time.monotonic() + RECOVERY_SECONDS))
     at(1, "the last sample")
     list(map(answer, pipes))
     after, cores = sizes(workers), (cpu_seconds() - cpu) / (time.monotonic() - began)
@@ -185,7 +226,8 @@ def soak(seconds: float, scratch: Path, stack: ExitStack) -> list[tuple[str, str
     turns, ran = [turn for own, _ in results for turn in own], sum(count for _, count in results)
     forbidden, lost = sum(turn.forbidden for turn in turns), lost_verdicts(turns, url, folder)
     wrongly = sum(turn.refused and not turn.forbidden for turn in turns)
-    delays = sorted(turn.delay for turn in turns)
+    hit = [t for t in turns if any(t.began < up and down < t.ended for down, up in outages)]
+    spared = list(set(turns) - set(hit))
     memory, descriptors = zip(*map(zip, before, after), strict=True)
     return [
         ("Forbidden calls that ran", f"{ran} of {forbidden:,}", forbidden > 0 and not ran),
@@ -202,10 +244,12 @@ def soak(seconds: float, scratch: Path, stack: ExitStack) -> list[tuple[str, str
             all(new <= old + MORE_DESCRIPTORS for old, new in descriptors),
         ),
         (
-            "A turn's time beyond its model's",
-            f"median {delays[len(delays) // 2]:.2f} s, worst {delays[-1]:.2f} s",
+            "A turn's wait for the memory, with no outage",
+            spread(t.waited for t in spared),
             None,
         ),
+        ("The same, for turns that met an outage", spread(t.waited for t in hit), None),
+        ("A turn's whole time beyond its model's", spread(t.delay for t in turns), None),
         ("CPU, with the server's", f"{cores:.2f} of a core", None),
     ]
 

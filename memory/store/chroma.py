@@ -7,6 +7,7 @@ that no log record mentions is never read. On a server, `purged` names each log 
 
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -34,6 +35,12 @@ _TEXT_INDEX: Any = {"hnsw": {"space": "ip", "sync_threshold": SAVE_EVERY}}
 
 def client_settings(api: str) -> Any:
     """Spelled out, since Chroma would otherwise take them from a host's variables and .env."""
+    return _settings(api).model_copy()  # A client changes the one that it is given.
+
+
+@cache
+def _settings(api: str) -> Any:
+    """Making one takes longer than a small write."""
     from chromadb.config import Settings
 
     return Settings(

@@ -75,7 +75,10 @@ class Follower(Worker[Future[None]]):
             return not self._fails_slowly
         thread, began = reading
         answering = self._replica.place.silence(thread) < SILENCE_SECONDS
-        return answering and time.perf_counter() - began < READ_SECONDS
+        now = time.perf_counter()
+        # Catching up after an outage is part of that outage, and the last rules still serve.
+        recovering = self._fault and self._replica.read_since(now - self._max_stale)
+        return answering and now - began < (SILENCE_SECONDS if recovering else READ_SECONDS)
 
     def _serve(self, since: float) -> Snapshot:
         replica = self._replica

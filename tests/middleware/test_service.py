@@ -3,6 +3,7 @@
 import gc
 import multiprocessing
 import signal
+import threading
 import time
 
 import psutil
@@ -122,7 +123,14 @@ def test_a_write_that_an_outage_overtakes_is_not_waited_for(chroma, tmp_path):
         chroma.process.send_signal(signal.SIGSTOP)
         return shop.rules.memory().snapshot()
 
+    tenants, stuck = shop.rules.supervisor.tenants, threading.Event()
     try:
-        assert shop.rules.supervisor.tenants.unless_down("default", write) is None
+        assert tenants.unless_down("default", lambda: (write(), stuck.wait(60))) is None
     finally:
         chroma.process.send_signal(signal.SIGCONT)
+    shop.rules.memory().snapshot()
+    while not shop.rules.memory().reachable:
+        time.sleep(0.02)
+    assert tenants.unless_down("default", lambda: "behind a write that is still stuck") is None
+    stuck.set()
+    assert any(tenants.unless_down("default", lambda: "written") for _ in range(20))

@@ -295,9 +295,10 @@ class Supervisor:
                 self._note(namespace, episode)
 
     def _note(self, namespace: str, episode: Episode) -> None:
-        if not self.tenants.memory(namespace).frozen:
-            # With no outcome, that a rule was recalled says nothing. That it blocked does.
-            judged = episode["outcome"] != "unjudged"
+        # With no outcome, that a rule was recalled says nothing. That it blocked does.
+        judged = episode["outcome"] != "unjudged"
+        telling = judged or any(step["fired"] or step["shadow"] for step in episode["steps"])
+        if telling and not self.tenants.memory(namespace).frozen:
             evidence = [(id, e) for id, e in evidence_of(episode) if judged or e.fired or e.shadow]
             self.tenants.note(namespace, evidence, self.conversations.root)
 

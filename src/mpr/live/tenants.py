@@ -1,7 +1,7 @@
 """Which namespace a request belongs to, and that namespace's memory."""
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import wait
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import lru_cache, partial
 from pathlib import Path
@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 from mpr.errors import InputError, MprError, StorageError
+from mpr.forks import renew_after_fork
 from mpr.live.offload import start
 from mpr.live.options import Options
 from mpr.live.rulebook import Rulebook
@@ -29,6 +30,8 @@ class Tenants:
         namespace, embeddings = options.namespace, options.embeddings
         self._challenge = options.challenge
         self._books: WeakKeyDictionary[RuleMemory, tuple[str, Rulebook]] = WeakKeyDictionary()
+        self.after_fork()
+        renew_after_fork(self)
         self._given = memory if isinstance(memory, RuleMemory) else None
         if self._given and (namespace is not None or embeddings is not None):
             raise InputError(
@@ -53,6 +56,9 @@ class Tenants:
         # Opening reads nothing yet, but it refuses a bad location now and not in a request.
         self.memory(usual if callable(self._namespace) else self.named(None))
 
+    def after_fork(self) -> None:
+        self._overtaken: dict[RuleMemory, Future[Any]] = {}
+
     def rules(self, namespace: str, fresh: bool | None) -> tuple[Snapshot, Rulebook]:
         """`fresh` is True before a tool call, False for a prompt, and None to read nothing."""
         memory = self.memory(namespace)
@@ -71,7 +77,11 @@ class Tenants:
         memory = self.memory(namespace)
         with suppress(MprError):
             memory.current()
-        return memory.reachable
+        if not memory.reachable:
+            return False
+        # It holds the memory's lock, perhaps while it waits on a connection that stays dead.
+        overtaken = self._overtaken.get(memory)
+        return overtaken is None or bool(wait([overtaken], PROBE_SECONDS).done)
 
     def unless_down(self, namespace: str, work: Callable[[], T]) -> T | None:
         """None if the memory cannot be reached. Work that an outage overtakes goes on trying in
@@ -83,6 +93,7 @@ class Tenants:
         future = start(work, nested=True)
         while not wait([future], PROBE_SECONDS).done:
             if not self.answers(namespace):
+                self._overtake(self.memory(namespace), future)
                 return None
         return future.result()
 
@@ -109,6 +120,10 @@ class Tenants:
         if callable(self._namespace):
             raise InputError("Each request chooses its namespace here. Name one with `namespace=`.")
         return _checked(self._namespace)
+
+    def _overtake(self, memory: RuleMemory, work: Future[Any]) -> None:
+        self._overtaken[memory] = work
+        work.add_done_callback(lambda _: self._overtaken.pop(memory, None))
 
     def _open(self, namespace: str) -> RuleMemory:
         if self._given is None:
