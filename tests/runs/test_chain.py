@@ -65,11 +65,11 @@ def test_a_failure_becomes_a_rule_that_guides_and_guards_another_task(model, tmp
 def test_the_paper_preset_admits_untried_rules_and_never_enforces_them(model, tmp_path):
     config, server = model
     memory, games = tmp_path / "memory", AlfWorld.practice("train", 1)
-    mpr.train(games, config, memory, preset="paper", rounds=2, out=tmp_path / "t")
+    mpr.train(games, config, memory, preset="paper", rounds=2, max_steps=5, out=tmp_path / "t")
     [rule] = mpr.RuleMemory(memory).rules()
     assert "without trial" in mpr.RuleMemory(memory).snapshot().history(rule.id)[0].reason
-    mpr.evaluate(games, config, memory, preset="paper", out=tmp_path / "e")
+    mpr.evaluate(games, config, memory, preset="paper", max_steps=5, out=tmp_path / "e")
     for episode in [*Run(tmp_path / "t").episodes(), *Run(tmp_path / "e").episodes()]:
-        assert [step["action"] for step in episode["steps"]] == ["inventory"] * 3
+        assert [step["action"] for step in episode["steps"]] == ["inventory"] * 5
     assert RULE in server.requests[-1]["messages"][1]["content"]
     assert not any("Allowed actions" in json.dumps(request) for request in server.requests)
