@@ -44,10 +44,7 @@ def training_graph(
         return lambda state: node(state, context_for(state))
 
     def next_round(state: TrainingState) -> Next:
-        context = context_for(state)
-        unsolved = len(context.tasks) - len(state["solved"]) - len(state["errors"])
-        goes_on = unsolved and not state["stop"] and state["round"] < context.schedule.rounds
-        return "line_up" if goes_on else "finish"
+        return "line_up" if context_for(state).goes_on(state) else "finish"
 
     def after_commit(state: TrainingState) -> Literal["play", "study", "line_up", "finish"]:
         context = context_for(state)

@@ -163,7 +163,7 @@ class Distiller:
         acted = [rules[id_] for step in episode["steps"] for id_ in step["fired"] if id_ in rules]
         about = lesson["reflection"] or goal_of(episode["start"])
         near = [rule for rule, _ in self.snapshot.similar(about, 5)]
-        others = [rule for rule in self.snapshot.executable if rule.source != "mined"]
+        others = [rule for rule in self.snapshot.executable if not rule.from_miner]
         unique = {rule.id: rule for rule in (*acted, *near, *others)}
         return in_order(list(unique.values())[: 8 if self.chat.local else limit])
 

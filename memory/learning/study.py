@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mpr.memory.learning.gate import Gate
 from mpr.memory.learning.outcomes import promote
-from mpr.memory.learning.trial import Contender, OutOfTrials, Play, contend, lead
+from mpr.memory.learning.trial import Contender, OutOfTrials, Play, contend, defend, lead
 from mpr.memory.rules.facts import Trail
-from mpr.rule import Rule, StoredRule, rule_id
+from mpr.rule import Rule, StoredRule
 
 
 @dataclass(frozen=True)
@@ -23,14 +23,18 @@ class Study:
     def plans(self) -> Sequence[Trail]:
         return [win for win in self.gate.wins if isinstance(win, Trail)]
 
-    def admit(self, mined: Sequence[Rule]) -> list[StoredRule]:
+    def admit(self, mined: Sequence[StoredRule]) -> list[StoredRule]:
         """Pass mined rules through the gate. A known one keeps its record, at its new priority."""
         admitted = []
         for rule in mined:
-            known = self.gate.ledger.rules.get(rule_id(rule))
+            known = self.gate.ledger.rules.get(rule.id)
             if known is None or known.status == "retired":
-                known = self.gate.admit(rule)
-            if known is not None and known.active and known.source == "mined":
+                plain = Rule.model_validate(rule.model_dump(include=set(Rule.model_fields)))
+                known = replace(self.gate, source=rule.source).admit(plain)
+            elif known.from_miner and known.source != rule.source and not known.approved:
+                reason = f"The miner now has it as {rule.source}."
+                known = self.gate.ledger.revise(known, "revised", reason, source=rule.source)
+            if known is not None and known.active and known.from_miner:
                 admitted.append(known.model_copy(update={"priority": rule.priority}))
         return list({rule.id: rule for rule in admitted}.values())
 
@@ -46,17 +50,17 @@ class Study:
             rule
             for rule in learned
             if (rule.status == "enforced" if rule.approved else rule.id not in replaced)
-            and (mined is None or rule.source != "mined" or rule.approved)
+            and (mined is None or not rule.from_miner or rule.approved)
         ]
         proposal += [rule for rule in mined or () if not rule.approved]
         if not proposal:
             return
         with suppress(OutOfTrials):
-            holder = Contender(holders, self.play(holders, self.tasks))
             challenger = contend(proposal, self.tasks, self.play, self.plans)
+            holder = defend(holders, challenger, self.play)
             # Mined anew from more plans, a list takes over unless it is clearly worse.
             margin = -1 if mined is not None and holders else 1
-            adopted = lead(challenger.results, holder.results) >= margin
+            adopted = -lead(holder.results, challenger.results) >= margin
             self._settle(holder, challenger, adopted, remined=mined is not None)
 
     def _settle(
@@ -67,7 +71,7 @@ class Study:
         episodes = tuple(result.episode for result in challenger.results.values())[:20]
         score = (
             f"Trial with {actor}: {challenger.wins} of {len(self.tasks)} tasks won with the "
-            f"proposed set, {holder.wins} with the set before it."
+            f"proposed set, {holder.wins} of {len(holder.results)} with the set before it."
         )
         for result in winner.results.values():
             ledger.commit.evidence += result.evidence.items()
@@ -81,7 +85,7 @@ class Study:
             if rule.id in challenger.dropped and (adopted or rule.status != "enforced"):
                 reason = challenger.dropped[rule.id]
                 ledger.revise(rule, "retired", reason, status="retired", **changes)
-            elif rule.source == "mined" and remined:
+            elif rule.from_miner and remined:
                 reason = f"The set that was kept does without it. {score}"
                 ledger.revise(rule, "retired", reason, status="retired", **changes)
             elif rule.status == "enforced":

@@ -19,6 +19,8 @@ FIRST_LOOK = 10
 DISAGREEMENT = 2.0
 """A rule is suspect if known wins are this much likelier, in nats, without it."""
 MAX_PASSES = 3
+DECISIVE = 2.0
+"""A set that leads by this many standard errors is not compared on further tasks."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,8 @@ def lead(a: Results, b: Results) -> float:
 def contend(
     rules: Sequence[StoredRule], tasks: Sequence[str], play: Play, wins: Sequence[Trail]
 ) -> Contender:
-    """The best subset of `rules` that can be found within the cap."""
+    """The best subset of `rules` that can be found within the cap. A mined list is kept whole: it
+    was fitted as a whole, and what it loses is mended by more plans."""
     best = Contender(rules, play(rules, tasks))
     winnable = {trail.task for trail in wins}
     try:
@@ -78,7 +81,7 @@ def contend(
         for _ in range(MAX_PASSES):
             before = best
             for rule in before.rules:
-                if not rule.approved:
+                if _prunable(rule):
                     best = _without(best, [rule], play, winnable) or best
             if best is before:
                 break
@@ -87,11 +90,25 @@ def contend(
     return best
 
 
+def defend(rules: Sequence[StoredRule], challenger: Contender, play: Play) -> Contender:
+    """The rules in force, on as many of the challenger's tasks as it takes to see it ahead."""
+    tasks, results = list(challenger.results), dict[str, Result]()
+    for start in range(0, len(tasks), FIRST_LOOK):
+        results |= play(rules, tasks[start : start + FIRST_LOOK])
+        if lead(results, challenger.results) <= -DECISIVE:
+            break
+    return Contender(rules, results)
+
+
+def _prunable(rule: StoredRule) -> bool:
+    return not rule.approved and not rule.from_miner
+
+
 def _suspects(rules: Sequence[StoredRule], wins: Sequence[Trail]) -> list[StoredRule]:
     kept, suspects = list(rules), list[StoredRule]()
     while True:
         gains = disagreement(kept, wins)
-        open_ = [r for r in kept if not r.approved and gains.get(r.id, 0) >= DISAGREEMENT]
+        open_ = [r for r in kept if _prunable(r) and gains.get(r.id, 0) >= DISAGREEMENT]
         if not open_:
             return suspects
         suspects.append(max(open_, key=lambda rule: gains[rule.id]))
@@ -102,7 +119,7 @@ def _only_in_losses(contender: Contender) -> list[StoredRule]:
     results = contender.results.values()
     ids = {id_ for result in results for id_ in result.evidence}
     ids -= {id_ for result in results if result.won for id_ in result.evidence}
-    written = [rule for rule in contender.rules if rule.source != "mined" and not rule.approved]
+    written = [rule for rule in contender.rules if _prunable(rule)]
     return [rule for rule in written if rule.effect == "forbid" and rule.id in ids]
 
 
@@ -115,12 +132,8 @@ def _without(
     tasks = [task for task, result in best.results.items() if ids & result.evidence.keys()]
     lost = [task for task in tasks if not best.results[task].won]
     lost.sort(key=lambda task: task not in winnable)
-    # Mined rules lose a task that has no plan for want of evidence, and pruning cannot mend that.
-    mined = all(rule.source == "mined" for rule in removed)
-    first = [task for task in lost[:FIRST_LOOK] if task in winnable or not mined]
-    # Any change reshuffles a search, so one new win says little about a rule that plans bear out.
-    needed = 2 if mined else 1
-    if len(first) < needed or sum(r.won for r in play(rules, first).values()) < needed:
+    first = lost[:FIRST_LOOK]
+    if not first or not any(result.won for result in play(rules, first).values()):
         return None
     results: dict[str, Result] = {}
     # Replaying only losses flatters any change, so wins come next, a few at a time.

@@ -3,13 +3,15 @@
 from collections import Counter, deque
 from dataclasses import dataclass, field
 
-from mpr.memory.mining.miner import Habits, names_in
+from mpr.memory.mining.habits import Habits
+from mpr.memory.mining.miner import names_in
 from mpr.memory.rules.facts import Trail, goal_of
 from mpr.records import Episode, Json, Seen
+from mpr.rule import StoredRule
 
-PLANS_PER_TASK = 2
 MAX_PLANS = 400
 RECENT = 20
+LOSSES_TO_EXPLORE = 5
 
 
 @dataclass
@@ -22,25 +24,32 @@ class Experience:
     """Task id -> its goal in words."""
     start: Seen | None = None
     """Any episode's first observation, for the environment's vocabulary."""
-    planned: Counter[str] = field(default_factory=Counter)
     examined: set[str] = field(default_factory=set)
     """Wins that have been made into a plan."""
+    draft: list[StoredRule] = field(default_factory=list)
+    """The latest mined list. Retries play it, whether or not the memory has it yet."""
+    outcomes: Counter[str] = field(default_factory=Counter)
     trials: set[str] = field(default_factory=set)
 
     def note(self, episode: Episode) -> None:
         self.goals[episode["task"]] = goal_of(episode["start"])
         self.start = self.start or episode["start"]
         self.recent.append(Trail.of(episode))
+        self.outcomes[episode["outcome"]] += 1
         self.habits.note(self.recent[-1])
 
-    def wants(self, task: str, episode: str) -> bool:
-        room = len(self.plans) < MAX_PLANS and self.planned[task] < PLANS_PER_TASK
-        return room and episode not in self.examined
+    @property
+    def floundering(self) -> bool:
+        """Whether the actor has shown that it loses most tasks as things are."""
+        return self.outcomes["lost"] >= max(LOSSES_TO_EXPLORE, 2 * self.outcomes["won"])
+
+    def wants(self, task: str) -> bool:
+        """One plan a task: a second costs as many replays, and seldom differs."""
+        return len(self.plans) < MAX_PLANS and all(plan.task != task for plan in self.plans)
 
     def add_plan(self, plan: Json) -> Trail:
         trail = Trail.walk(plan["episode"], plan["task"], plan["start"], plan["moves"])
         self.plans.append(trail)
-        self.planned[trail.task] += 1
         self.examined.add(trail.episode)
         return trail
 

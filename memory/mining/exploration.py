@@ -1,71 +1,102 @@
-"""The rules for a retry while mining. Enforcing them all, always, would lock in early mistakes."""
+"""The rules for an attempt while mining. Enforcing the same ones always would lock in mistakes."""
 
 import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from random import Random
+from typing import Any
 
-from mpr.memory.mining.miner import Habits, names_in
+from mpr.memory.mining.habits import Habits
+from mpr.memory.mining.literals import is_name, kind_in
+from mpr.memory.mining.miner import NO_REPEATS, names_in
 from mpr.memory.rules.facts import Trail
 from mpr.memory.rules.words import words_of
 from mpr.rule import StoredRule
 
-RELAX = 0.15
+RELAX = 0.05
 """The chance that a rule is left out of one retry."""
-EXPERIMENT = 0.7
+EXPERIMENT = 0.5
 """The chance that a retry goes looking for an action that most wins did without."""
 MENTIONED_WEIGHT = 10
+FEW_KINDS = 2
+"""An action that was only ever offered on this few kinds of place is looked for at those."""
+GUESS = 0.8
+"""The chance that an attempt is guided by guesses, while there is no plan."""
+GUESS_AGAIN = 0.2
+"""The chance that a retry still assumes that tasks name what matters, after a round of no win."""
+FIRST = 10**6
 
 
 def explore(
-    rules: Sequence[StoredRule], plans: Sequence[Trail], habits: Habits, goal: str, random: Random
+    rules: Sequence[StoredRule],
+    plans: Sequence[Trail],
+    habits: Habits,
+    task: str,
+    goal: str,
+    random: Random,
 ) -> list[StoredRule]:
+    rules = [rule for rule in rules if random.random() >= RELAX]
+    if not plans:
+        retry = task in habits.met
+        trusted = not retry or random.random() < GUESS_AGAIN
+        return [*rules, *_guesses(habits, trusted)] if random.random() < GUESS else rules
     uses = names_in(plans)
-    # A plan hides the search behind it, so an action that only reveals things is easily missed.
-    unused = sorted(habits.revealing - uses.keys()) if plans else []
-    rules = [*rules, *(_look_further(name) for name in unused)]
     rare = sorted(
         name
-        for name in habits.offered
-        if uses[name] < len(plans) / 2 and (name in habits.lasting or not habits.tried.get(name))
+        for name, roles in habits.offered.items()
+        if uses[name] < len(plans) / 2
+        and (name in habits.lasting or not habits.tried.get(name))
+        and all(kinds & habits.met[task] for kinds in roles.values())
     )
-    if not rare or random.random() >= EXPERIMENT:
-        return [rule for rule in rules if random.random() >= RELAX]
     weights = [MENTIONED_WEIGHT if name in words_of(goal) else 1 for name in rare]
+    if not rare or (MENTIONED_WEIGHT not in weights and random.random() >= EXPERIMENT):
+        return rules
     name = random.choices(rare, weights)[0]
+    return [*(rule for rule in rules if rule.action != name), *_looking_for(name, plans, habits)]
+
+
+def _guesses(habits: Habits, tasks_name_things: bool) -> Iterator[StoredRule]:
+    """What is worth assuming until there is a win to learn from."""
+    yield NO_REPEATS
+    for name in sorted(habits.tried.keys() - habits.enabling - habits.lasting - habits.revealing):
+        yield _rule(f"idle-{name}", f"skip `{name}`, which has changed nothing.", "forbid", name)
+    for name in sorted(habits.lasting) if tasks_name_things else ():
+        yield from _only_named(name, habits)
+
+
+def _only_named(name: str, habits: Habits) -> Iterator[StoredRule]:
+    roles = list(habits.offered.get(name, ()))
+    if roles and roles[0] in habits.named[name]:
+        unnamed = f"!({json.dumps(roles[0])} in action.named)"
+        text = f"`{name}` only what the task names."
+        yield _rule(f"named-{name}", text, "forbid", name, when=unnamed)
+        text = f"`{name}` at once where the task names all that it involves."
+        fits = f"size(action.named) == {len(roles)} && !({json.dumps(name)} in action.handled)"
+        yield _rule(f"fitting-{name}", text, "prefer", name, when=fits)
+
+
+def _looking_for(name: str, plans: Sequence[Trail], habits: Habits) -> Iterator[StoredRule]:
+    pending = f"!({json.dumps(name)} in done)"
+    text = f"try `{name}`, which most wins did without."
+    yield _rule("new", text, "prefer", name, when=pending, priority=FIRST)
     # Without this, the known way to finish would be taken before the new action turned up.
     last = Counter(p.moments[-1].situation.about(p.moments[-1].action)["name"] for p in plans)
-    finishing = max(sorted(last), key=last.__getitem__)
-    pending = f"!({json.dumps(name)} in done)"
-    return [
-        *(rule for rule in rules if rule.action != name and random.random() >= RELAX / 3),
-        StoredRule(
-            id="explore-new",
-            text=f"Exploring: try `{name}`, which most wins did without.",
-            effect="prefer",
-            action=name,
-            when=pending,
-            priority=10**6,
-            source="mined",
-        ),
-        StoredRule(
-            id="explore-wait",
-            text=f"Exploring: put off what usually ends a task until `{name}` has been tried.",
-            effect="forbid",
-            action=finishing,
-            when=pending if finishing != name else "false",
-            source="mined",
-        ),
-    ]
+    if (finishing := max(sorted(last), key=last.__getitem__)) != name:
+        text = f"put off what usually ends a task until `{name}` has been tried."
+        yield _rule("wait", text, "forbid", finishing, when=pending)
+    sites = {k for kinds in habits.offered[name].values() if len(kinds) <= FEW_KINDS for k in kinds}
+    for move, role in sorted(habits.place_role.items()):
+        kinds = (
+            sorted(sites & habits.offered[move].get(role, set())) if move in habits.offered else []
+        )
+        if kinds and move in habits.searching and is_name(role):
+            when = f"{pending} && {kind_in(role, kinds).cel}"
+            text = f"`{move}` where `{name}` has been on offer."
+            yield _rule(f"site-{move}", text, "prefer", move, when=when, priority=FIRST - 1)
 
 
-def _look_further(name: str) -> StoredRule:
+def _rule(key: str, text: str, effect: Any, name: str, **more: Any) -> StoredRule:
+    text = f"Exploring: {text}"
     return StoredRule(
-        id=f"explore-{name}",
-        text=f"Exploring: try `{name}`, which has revealed things and which no win has used.",
-        effect="prefer",
-        action=name,
-        when="action.repeats == 0",
-        priority=10**5,
-        source="mined",
+        id=f"explore-{key}", text=text, effect=effect, action=name, source="built-in", **more
     )

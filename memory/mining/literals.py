@@ -20,7 +20,7 @@ MAX_CUE_WORDS = 4
 _FILLERS = {"the", "and", "some", "with", "for", "from", "them", "then", "that", "this", "into"}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Literal:
     cel: str
     words: str
@@ -29,6 +29,36 @@ class Literal:
     of_action: bool = False
     naming: bool = False
     """It asks whether the task names one of the action's arguments."""
+    cue: bool = False
+    """It asks whether the task has the words by which some tasks ask for an action."""
+    familiar: bool = False
+    """It asks whether an earlier action involved the same thing."""
+
+
+LEADS = Literal(
+    "size(action.leads) > 0",
+    "something that the task names was seen there, untouched",
+    lambda about: about["leads"],
+    True,
+)
+UNTRIED = Literal(
+    "action.repeats == 0", "it was not tried before", lambda about: not about["repeats"], True
+)
+
+
+def kind_in(role: str, kinds: Sequence[str]) -> Literal:
+    test = f"in {json.dumps(list(kinds))}" if kinds[1:] else f"== {_cel(kinds[0])}"
+    words = f"the {role} is {with_article(_either(kinds))}"
+    return Literal(f"action.kinds.{role} {test}", words, partial(_is, role, frozenset(kinds)), True)
+
+
+def asks_for(things: Sequence[str]) -> Literal:
+    cel = f"words.exists(w, w in {json.dumps(list(things))})"
+    return Literal(cel, f"the task names {_either(things)}", partial(_says, frozenset(things)))
+
+
+def first_time(name: str) -> Literal:
+    return _negated(_handled(name), f"it was not involved in an earlier `{name}`")
 
 
 def cues(plans: Sequence[Trail]) -> dict[str, Literal]:
@@ -54,6 +84,7 @@ def cues(plans: Sequence[Trail]) -> dict[str, Literal]:
                 ),
                 "the task says " + " or ".join(f"'{word}'" for word in cover),
                 partial(_says, frozenset(cover)),
+                cue=True,
             )
     return found
 
@@ -84,35 +115,31 @@ def action_literals(
         named = _member(role, "action.named", f"the task names the {role}")
         unnamed = _negated(named, f"the task does not name the {role}")
         literals += [replace(named, naming=True), unnamed]
-    for done in sorted({done for about in offered for done in about["handled"]} - {*searching}):
-        handled = _member(done, "action.handled", f"it was involved in an earlier `{done}`")
-        literals += [handled, _negated(handled, f"it was not involved in an earlier `{done}`")]
+    earlier = {done for about in offered for done in about["handled"]}
+    for done in sorted(earlier.difference(searching)):
+        literals += [_handled(done), first_time(done)]
     if not with_kinds:
         return literals
-    seen_there = "something that the task names was seen there"
-    literals.append(Literal("size(action.leads) > 0", seen_there, lambda a: a["leads"], True))
+    literals.append(LEADS)
     if name not in searching:
-        untried = "it was not tried before"
-        literals.append(Literal("action.repeats == 0", untried, lambda a: not a["repeats"], True))
+        literals.append(UNTRIED)
     taken = {
         (plan.task, role, kind)
         for plan in plans
         for moment in plan.moments
         if (about := moment.situation.about(moment.action))["name"] == name
         for role, kind in about["kinds"].items()
-        if _is_name(role)
+        if is_name(role)
     }
     for (role, kind), tasks in sorted(Counter(each[1:] for each in taken).items()):
         if tasks >= MIN_TASKS:
-            cel = f"action.kinds.{role} == {_cel(kind)}"
-            words = f"the {role} is {with_article(kind)}"
-            literals.append(Literal(cel, words, partial(_is, role, kind), True))
+            literals.append(kind_in(role, [kind]))
     return literals
 
 
 def _state_literals(states: Sequence[Facts]) -> Iterator[Literal]:
     seen = set()
-    for key in sorted({key for state in states for key in state if _is_name(key)}):
+    for key in sorted({key for state in states for key in state if is_name(key)}):
         values = [state.get(key) for state in states]
         pattern = tuple(map(bool, values))
         if all(isinstance(value, list) for value in values):
@@ -161,13 +188,23 @@ def _member(item: str, path: str, words: str) -> Literal:
     return Literal(f"{_cel(item)} in {path}", words, test, of_action)
 
 
+def _handled(name: str) -> Literal:
+    words = f"it was involved in an earlier `{name}`"
+    return replace(_member(name, "action.handled", words), familiar=True)
+
+
+def _either(words: Sequence[str]) -> str:
+    return " or ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
+
+
 def _negated(literal: Literal, words: str) -> Literal:
     return Literal(f"!({literal.cel})", words, partial(_not, literal.test), literal.of_action)
 
 
 def _both(a: Literal, b: Literal) -> Literal:
     words = f"{a.words}, {b.words}"
-    return Literal(f"{a.cel} && {b.cel}", words, lambda facts: a.test(facts) and b.test(facts))
+    cel = f"{a.cel} && {b.cel}"
+    return Literal(cel, words, lambda facts: a.test(facts) and b.test(facts), cue=a.cue)
 
 
 def _not(test: Callable[[Facts], Any], facts: Facts) -> bool:
@@ -178,15 +215,15 @@ def _says(words: frozenset[str], facts: Facts) -> bool:
     return not words.isdisjoint(facts["words"])
 
 
-def _is(role: str, kind: str, about: Facts) -> bool:
-    return bool(about["kinds"].get(role) == kind)
+def _is(role: str, kinds: frozenset[str], about: Facts) -> bool:
+    return about["kinds"].get(role) in kinds
 
 
 def _state_value(key: str, facts: Facts) -> Any:
     return facts["state"][key]
 
 
-def _is_name(text: str) -> bool:
+def is_name(text: str) -> bool:
     return re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", text) is not None
 
 

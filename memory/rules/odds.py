@@ -21,7 +21,7 @@ def chance_above(rate: float, wins: int, losses: int) -> float:
 def benched(rule: StoredRule) -> bool:
     """Whether retries have lost so often under a rule that they now go without it. It may only have
     kept bad company, so it stays advisory. Mined rules are varied by exploration instead."""
-    return rule.source != "mined" and is_poor(rule.wins, rule.losses)
+    return not rule.from_miner and is_poor(rule.wins, rule.losses)
 
 
 def is_poor(wins: int, losses: int) -> bool:

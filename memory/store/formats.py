@@ -72,6 +72,8 @@ def decode(text: str | bytes, location: str, at: str = "") -> Batch | None:
 def _needs_format_2(rule: StoredRule) -> bool:
     if rule.effect == "ask" or rule.blocks or rule.allows or rule.resets:
         return True
+    if rule.source == "built-in":
+        return True
     return any(
         name in (_NEW_MEMBERS if before == "." else _NEW_FACTS)
         or (name == "(" and before.isidentifier() and before not in _OLD_FUNCTIONS)

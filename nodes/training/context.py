@@ -96,3 +96,8 @@ class TrainingContext:
     @property
     def learns_rules(self) -> bool:
         return self.settings.learn == "rules" and self.agent.can_learn
+
+    def goes_on(self, state: TrainingState) -> bool:
+        """Whether another round follows the one that has just been played."""
+        unsolved = len(self.tasks) - len(state["solved"]) - len(state["errors"])
+        return unsolved > 0 and not state["stop"] and state["round"] < self.schedule.rounds

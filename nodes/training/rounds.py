@@ -15,6 +15,7 @@ from mpr.nodes.review import ask_person
 from mpr.nodes.state import Job
 from mpr.nodes.training.context import TrainingContext, TrainingState
 from mpr.records import Decision, Episode
+from mpr.settings import Settings
 
 ERRORS_IN_A_ROW = 5
 GOALS_SHOWN, WINS_SHOWN = 14, 6
@@ -134,14 +135,8 @@ def _job(id_: str, task: str, place: int, state: TrainingState, context: Trainin
     if attempt == schedule.rounds and settings.learn == "lessons":
         settings = settings.but(reflect=False)  # No later attempt would read it.
     random = Random(f"{settings.seed} {task} {attempt}")
-    if attempt > 1 and schedule.mine and settings.guard and not settings.review:
-        rules = policy_for(
-            context.agent.snapshot().executable, settings, context.agent.actor_name, True
-        ).enforced
-        goal = experience.goals.get(task, "")
-        settings = settings.but(
-            only=explore(rules, experience.plans, experience.habits, goal, random)
-        )
+    if schedule.mine and settings.guard and not settings.review:
+        settings = _exploring(settings, task, attempt, random, context)
     job = Job(id=id_, task=task, attempt=attempt, settings=settings.as_json())
     job["lessons"] = state["lessons"].get(task, [])
     before = f"{id_.rpartition('-')[0]}-{attempt - 1}"
@@ -152,3 +147,21 @@ def _job(id_: str, task: str, place: int, state: TrainingState, context: Trainin
         goals = random.sample(goals, min(GOALS_SHOWN, len(goals)))
         job["background"] = Background(goals=goals, wins=experience.examples(WINS_SHOWN))
     return job
+
+
+def _exploring(
+    settings: Settings, task: str, attempt: int, random: Random, context: TrainingContext
+) -> Settings:
+    """A first attempt explores only once it is plain that the actor is getting nowhere."""
+    agent, experience, retry = context.agent, context.experience, attempt > 1
+    if not retry and not experience.floundering:
+        return settings
+    rules = policy_for(agent.snapshot().executable, settings, agent.actor_name, retry).enforced
+    if experience.draft:
+        own = [rule for rule in rules if rule.approved or not rule.from_miner]
+        known = agent.snapshot().rules
+        decided = {id_ for id_, rule in known.items() if rule.approved} | {r.id for r in own}
+        rules = [*own, *(rule for rule in experience.draft if rule.id not in decided)]
+    goal = experience.goals.get(task, "")
+    only = explore(rules, experience.plans, experience.habits, task, goal, random)
+    return settings.but(only=only)

@@ -19,6 +19,7 @@ from mpr.nodes.training.rounds import play_jobs, write
 from mpr.records import Episode, Json
 from mpr.rule import StoredRule, digest
 
+BEHAVIOUR = {"id", "text", "effect", "action", "when", "priority", "source"}
 TRIAL_TASKS = 60
 MAX_CYCLES = 3
 """A trial's wins are new plans, which may mine a better list. This bounds that loop."""
@@ -31,9 +32,10 @@ def study(state: TrainingState, context: TrainingContext) -> TrainingState:
             if plan["episode"] not in experience.examined:
                 experience.add_plan(plan)
         experience.trials.update(recorded["trials"])
+        experience.draft = [StoredRule.model_validate(each) for each in recorded.get("draft", ())]
     else:
         try:
-            recorded = _Session(context, key).run(state["played"])
+            recorded = _Session(context, key).run(state["played"], not context.goes_on(state))
         except EpisodeError as error:
             return {"stop": str(error)}
         context.journal.add_commit(key, recorded)
@@ -50,16 +52,19 @@ class _Session:
         self.replay_steps = 0
         self.results: dict[str, Result] = {}
 
-    def run(self, played: Sequence[str]) -> Json:
+    def run(self, played: Sequence[str], last: bool) -> Json:
         context, plans = self.context, self.experience.plans
         spent = set(self.experience.trials)
         fresh = self._make_plans(played)
         recheck(self.ledger, (Trail.of(context.journal.episode(id_)) for id_ in played), fresh)
         for _ in range(MAX_CYCLES if context.agent.traits.replay_safe else 0):
-            study, mined = self._study(), None
-            if context.schedule.mine and fresh:
+            if context.schedule.mine and plans and (fresh or last):
                 context.report(f"{self.name}: mining {len(plans)} plans")
-                mined = study.admit(mine(plans, self.experience.habits))
+                self.experience.draft = mine(plans, self.experience.habits)
+            if not last and not self._needs_trial():
+                break
+            study, draft = self._study(), self.experience.draft
+            mined = study.admit(draft) if draft else None
             context.report(f"{self.name}: trying rules")
             if context.settings.guard:
                 study.try_rules(mined)
@@ -70,9 +75,19 @@ class _Session:
         return {
             **self.ledger.commit.as_json(),
             "plans": self.plans,
+            "draft": [rule.model_dump(include=BEHAVIOUR) for rule in self.experience.draft],
             "trials": sorted(self.experience.trials - spent),
             "replay_steps": self.replay_steps,
         }
+
+    def _needs_trial(self) -> bool:
+        """Retries test a mined list for free, so its trial waits for the last round. It cannot
+        where there are no trials, or where a person or another's rule waits for the outcome."""
+        context = self.context
+        if not context.schedule.mine or not context.schedule.trials or context.settings.review:
+            return True
+        waiting = (rule for rule in self.ledger.executable if rule.status == "advisory")
+        return any(not rule.from_miner and not rule.approved for rule in waiting)
 
     def _study(self) -> Study:
         context, plans = self.context, self.experience.plans
@@ -94,13 +109,15 @@ class _Session:
     def _make_plans(self, episodes: Sequence[str]) -> list[Trail]:
         agent, fresh = self.context.agent, []
         for id_ in episodes:
-            if not self.experience.wants(self.context.journal.task_of(id_), id_):
+            if not self.experience.wants(self.context.journal.task_of(id_)):
                 continue
             episode = self.context.journal.episode(id_)
             if episode["outcome"] != "won":
                 continue
             moves = [(step["action"], step["result"]) for step in episode["steps"]]
-            if agent.traits.replay_safe:
+            if "shortened" in episode:
+                moves = episode["shortened"]["moves"]
+            elif agent.traits.replay_safe:
                 moves, steps = shorten(episode, agent.sessions.replay)
                 self.replay_steps += steps
             plan = {"episode": id_, "task": episode["task"], "start": episode["start"]}
@@ -110,8 +127,7 @@ class _Session:
 
     def _play(self, rules: Sequence[StoredRule], tasks: Sequence[str]) -> Results:
         context, trials = self.context, self.experience.trials
-        behaviour = {"id", "text", "effect", "action", "when", "priority", "source"}
-        only = [rule.model_dump(include=behaviour) for rule in in_order(rules)]
+        only = [rule.model_dump(include=BEHAVIOUR) for rule in in_order(rules)]
         settings = context.settings.but(only=only, learn="off").as_json()
         ids = {task: f"{context.journal.id}-t{digest([only, task])[:10]}" for task in tasks}
         if len(trials | set(ids.values())) > context.schedule.trials:

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, JsonValue, NonNegativeInt, fi
 from mpr.records import Shown
 
 Effect = Literal["advise", "forbid", "ask", "prefer"]
-Source = Literal["model", "mined", "user"]
+Source = Literal["model", "mined", "built-in", "user"]
 Status = Literal["candidate", "advisory", "enforced", "retired"]
 
 MAX_TEXT = 600
@@ -188,6 +188,11 @@ class StoredRule(Rule):
         """A user's enforced `forbid`. It never yields, and blocks if it cannot be evaluated."""
         stated = self.source == "user" and self.approved
         return stated and self.effect == "forbid" and self.status == "enforced"
+
+    @property
+    def from_miner(self) -> bool:
+        """The miner proposes its findings and its fixed templates as one list."""
+        return self.source in ("mined", "built-in")
 
     @property
     def active(self) -> bool:

@@ -13,7 +13,9 @@ from mpr.experiments import demo
 
 def reply(body):
     replies = {"actor": "Action: look", "reflector": REFLECTION}
-    return replies.get(role_of(body["messages"][0]["content"]), edits({"text": "Move on."}))
+    return replies.get(
+        role_of(body["messages"][0]["content"]), edits({"text": "Find the book and the desklamp."})
+    )
 
 
 def test_the_demo_plays_its_stages_and_resumes(tmp_path, monkeypatch):
@@ -24,10 +26,13 @@ def test_the_demo_plays_its_stages_and_resumes(tmp_path, monkeypatch):
         result = json.loads(cli(*flags, "--json").stdout)
         assert list(result["stages"]) == ["reflect", "mine", "without_rules", "with_rules"]
         assert result["model_calls"] == len(server.requests) and result["errors"] == 0
-        assert "Move on." in json.dumps(server.requests[-1])
+        assert "Find the book and the desklamp." in json.dumps(server.requests[-1])
         shown = cli(*flags).stdout
         assert result["model_calls"] == len(server.requests)
-    assert "without rules" in shown and "The model's proposal was admitted: Move on." in shown
+    assert (
+        "without rules" in shown
+        and "The model's proposal was admitted: Find the book and the desklamp." in shown
+    )
 
 
 def test_the_demo_leaves_other_folders_alone(tmp_path):

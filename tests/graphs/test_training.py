@@ -48,7 +48,7 @@ def test_the_miner_lifts_the_lexical_actor_with_no_model(tmp_path):
     assert score(None, tmp_path / "without") <= 12
     assert score(memory, tmp_path / "with") == 24
     for rule in memory.rules("enforced"):
-        assert rule.source == "mined" and rule.actor == "lexical" and rule.episodes
+        assert rule.from_miner and rule.actor == "lexical" and rule.episodes
         assert rule.text.startswith(("Prefer ", "Do not "))
 
 

@@ -37,7 +37,7 @@ def undisturbed(tmp_path_factory, server):
     folder = tmp_path_factory.mktemp("undisturbed")
     summary = train(folder, server).summary()
     assert summary["trial_episodes"] and summary["usage"]["distiller"]["calls"]
-    assert {rule.source for rule in Run(folder / "run").rules().values()} == {"model", "mined"}
+    assert {rule.source for rule in Run(folder / "run").rules().values()} >= {"model", "mined"}
     return folder, summary
 
 

@@ -30,6 +30,7 @@ STATUS_TONES: dict[str, Tone] = {
 SOURCES = {
     "model": "written by a model",
     "mined": "mined",
+    "built-in": "built-in",
     "user": "stated by a user",
 }
 

@@ -12,7 +12,12 @@ from mpr.memory.store.memory import RuleMemory
 from mpr.rule import StoredRule
 from mpr.spec import MemorySpec
 
-SOURCES = {"model": "model-written", "mined": "mined", "user": "stated by the user"}
+SOURCES = {
+    "model": "model-written",
+    "mined": "mined",
+    "built-in": "built-in",
+    "user": "stated by the user",
+}
 
 
 def given_memories(plan: Plan) -> dict[str, RuleMemory]:
