@@ -16,6 +16,7 @@ import numpy as np
 from mpr.errors import InputError
 from mpr.memory.recall.embedding import Encoder, Vector, default_embeddings
 from mpr.memory.recall.index import Index, Rows, best
+from mpr.records import Json
 from mpr.rule import SIGNATURE, Evidence, Mark, Plan, StoredRule, digest
 
 Scored = list[tuple[StoredRule, float]]
@@ -92,6 +93,7 @@ class Snapshot:
         self._marks: dict[str, dict[tuple[str, str], Mark]] = {}
         self._plans: dict[tuple[str, str], Plan] = {}
         self._index = Index()
+        self._dumps: dict[str, Json] = {}
         self._rules_sum = self._evidence_sum = 0
         self.version = self.rules_version = version_of(0)
 
@@ -113,6 +115,12 @@ class Snapshot:
     def plans(self) -> list[Plan]:
         """The shortest for each task, in the order of the tasks."""
         return [plan for _, plan in sorted(self._plans.items())]
+
+    def as_json(self, id: str) -> Json:
+        """A rule as a run records it. The result is shared, so do not change it."""
+        if id not in self._dumps:
+            self._dumps[id] = self._rules[id].model_dump(mode="json")
+        return self._dumps[id]
 
     def evidence(self, id: str) -> list[Evidence]:
         """In the order of the episodes' ids, which does not depend on who wrote first."""
@@ -179,7 +187,7 @@ class Snapshot:
         if not batch and embedder == self.embedder:
             return self
         new = copy.copy(self)
-        new.embedder = embedder
+        new.embedder, new._dumps = embedder, {}
         new._add_revisions(batch.revisions)
         new._add_evidence(batch.evidence)
         new._add_marks(batch.marks)

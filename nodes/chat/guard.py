@@ -22,8 +22,8 @@ def guard(state: ChatState, context: ChatContext, wait: Wait) -> ChatState:
             return {"mpr_clearances": clearances, "mpr_fresh": fresh}
         runtime = _tool_runtime(state, call, context)
         checked = supervisor.check(state, runtime, call, context.tool(call["name"]), wait)
-        clearances[key_of(call)] = checked
-        fresh.append(key_of(call))
+        clearances[key := key_of(call)] = checked
+        fresh.append(key)
     update = ChatState(mpr_clearances=clearances, mpr_fresh=fresh)
     fates = [clearances[key_of(call)] for call in calls]
     if any(each["call"]["status"] == "unanswered" for each in fates):
@@ -32,8 +32,8 @@ def guard(state: ChatState, context: ChatContext, wait: Wait) -> ChatState:
 
 
 def unchecked(state: ChatState) -> list[ToolCall]:
-    known = state["mpr_clearances"]
-    return [call for call in pending(state["messages"])[1] if key_of(call) not in known]
+    known, calls = state["mpr_clearances"], pending(state["messages"])[1]
+    return [call for call in calls if key_of(call) not in known] if known else calls
 
 
 def _tool_runtime(state: ChatState, call: ToolCall, context: ChatContext) -> ToolRuntime:

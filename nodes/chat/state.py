@@ -15,6 +15,7 @@ from mpr.live.state import Checked, GuardState
 from mpr.records import Decision, Json, Lesson
 
 _MESSAGES = "The request, as text or as a list of messages."
+_KEYS = json.JSONEncoder(sort_keys=True, default=str)
 
 
 class Errand(TypedDict):
@@ -93,7 +94,7 @@ READABLE = ("mpr_attempt", "mpr_recalled", "mpr_verdict", "mpr_reflection", "mpr
 
 def key_of(call: ToolCall) -> str:
     """It changes with any edit of the call, and with nothing that a checkpointer does."""
-    return json.dumps([call["id"], call["name"], call["args"]], sort_keys=True, default=str)
+    return _KEYS.encode([call["id"], call["name"], call["args"]])
 
 
 class Schemas(NamedTuple):

@@ -87,8 +87,8 @@ class Recorder:
     ) -> None:
         identity = {"label": namespace, "actor": episode["actor"], "run": episode["id"]}
         header = new_header(ENVIRONMENT, identity, memory_version=episode["memory"])
-        rules = snapshot.rules if snapshot else {}
-        used = [rules[id_].model_dump(mode="json") for id_ in episode["rules"] if id_ in rules]
+        ids = episode["rules"]
+        used = [snapshot.as_json(id_) for id_ in ids if id_ in snapshot.rules] if snapshot else []
         known = {"type": "rules", "version": episode["memory"], "revisions": used}
         if not again:
             write_run(path, header, known, episode)
