@@ -1,7 +1,7 @@
 """The rules for an attempt while mining. Enforcing the same ones always would lock in mistakes."""
 
 import json
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from random import Random
 from typing import Any
@@ -15,8 +15,9 @@ from mpr.rule import StoredRule
 
 RELAX = 0.05
 """The chance that a rule is left out of one retry."""
-EXPERIMENT = 0.5
-"""The chance that a retry goes looking for an action that most wins did without."""
+EXPERIMENT, IF_MENTIONED = 0.5, 0.85
+"""The chance that a retry goes looking for an action that most wins did without, and that
+chance if the task mentions one. Some retries stay plain, in case the experiment is what fails."""
 MENTIONED_WEIGHT = 10
 FEW_KINDS = 2
 """An action that was only ever offered on this few kinds of place is looked for at those."""
@@ -49,7 +50,7 @@ def explore(
         and all(kinds & habits.met[task] for kinds in roles.values())
     )
     weights = [MENTIONED_WEIGHT if name in words_of(goal) else 1 for name in rare]
-    if not rare or (MENTIONED_WEIGHT not in weights and random.random() >= EXPERIMENT):
+    if not rare or random.random() >= (IF_MENTIONED if MENTIONED_WEIGHT in weights else EXPERIMENT):
         return rules
     name = random.choices(rare, weights)[0]
     return [*(rule for rule in rules if rule.action != name), *_looking_for(name, plans, habits)]
@@ -76,23 +77,31 @@ def _only_named(name: str, habits: Habits) -> Iterator[StoredRule]:
 
 
 def _looking_for(name: str, plans: Sequence[Trail], habits: Habits) -> Iterator[StoredRule]:
+    roles, needs = habits.offered[name], habits.needs[name]
     pending = f"!({json.dumps(name)} in done)"
+    sites = {kind for kinds in roles.values() if len(kinds) <= FEW_KINDS for kind in kinds}
+    # An action that is on offer almost anywhere would be spent at the first place, to no purpose.
+    as_named = bool(roles) and not sites and roles.keys() <= habits.named[name]
+    when = pending + f" && size(action.named) == {len(roles)}" * as_named
     text = f"try `{name}`, which most wins did without."
-    yield _rule("new", text, "prefer", name, when=pending, priority=FIRST)
-    # Without this, the known way to finish would be taken before the new action turned up.
-    last = Counter(p.moments[-1].situation.about(p.moments[-1].action)["name"] for p in plans)
-    if (finishing := max(sorted(last), key=last.__getitem__)) != name:
-        text = f"put off what usually ends a task until `{name}` has been tried."
-        yield _rule("wait", text, "forbid", finishing, when=pending)
-    sites = {k for kinds in habits.offered[name].values() if len(kinds) <= FEW_KINDS for k in kinds}
+    yield _rule("new", text, "prefer", name, when=when, priority=FIRST)
+
+    # A known way to finish would be taken before the new action turned up. What ends one kind of
+    # task may be the way to that action in another, though, and must not wait for it.
+    last = {plan.moments[-1].situation.about(plan.moments[-1].action)["name"] for plan in plans}
+    for ending in sorted(last - needs - habits.searching - {name}):
+        text = f"put off `{ending}`, which ends tasks, until `{name}` has been tried."
+        yield _rule(f"wait-{ending}", text, "forbid", ending, when=pending)
+
+    ready = [f"{json.dumps(each)} in done" for each in sorted(needs & habits.lasting)]
     for move, role in sorted(habits.place_role.items()):
-        kinds = (
-            sorted(sites & habits.offered[move].get(role, set())) if move in habits.offered else []
-        )
-        if kinds and move in habits.searching and is_name(role):
-            when = f"{pending} && {kind_in(role, kinds).cel}"
-            text = f"`{move}` where `{name}` has been on offer."
-            yield _rule(f"site-{move}", text, "prefer", move, when=when, priority=FIRST - 1)
+        kinds = sorted(sites & habits.offered.get(move, defaultdict(set)).get(role, set()))
+        if move in habits.searching and is_name(role) and (kinds or as_named):
+            there = kind_in(role, kinds).cel if kinds else f"{json.dumps(role)} in action.named"
+            when, text = " && ".join([pending, *ready, there]), f"`{move}` where `{name}` may work."
+            # Looking into the place at hand comes before moving on to another.
+            priority = FIRST - habits.breadth[move]
+            yield _rule(f"site-{move}", text, "prefer", move, when=when, priority=priority)
 
 
 def _rule(key: str, text: str, effect: Any, name: str, **more: Any) -> StoredRule:

@@ -35,6 +35,8 @@ class Habits:
     """Names of actions that have made progress, or ended an episode as a loss."""
     enabling: set[str] = field(default_factory=set)
     """Names of actions that have changed what is on offer."""
+    needs: dict[str, set[str]] = field(default_factory=dict)
+    """Action name -> the names that had been done whenever it came on offer."""
     named: defaultdict[str, set[str]] = field(default_factory=_sets)
     """Action name -> the roles in which it was offered on something that the task names."""
     uses: Counter[str] = field(default_factory=Counter)
@@ -61,7 +63,7 @@ class Habits:
             self.breadth |= Counter({key: len(each) for key, each in situation.by_name.items()})
             known = len(things)
             for about in map(situation.about, sorted(set(situation.offered or ()) - listed)):
-                self._note_offer(trail.task, about)
+                self._note_offer(trail.task, about, set(situation.facts["done"]))
                 things.update(map(str, about["args"].values()))
             listed.update(situation.offered or ())
             if before and len(things) > known:
@@ -79,7 +81,8 @@ class Habits:
                 before = ""  # It is counted now, whatever it has put on offer.
                 self._note_sights(trail.task, moment)
 
-    def _note_offer(self, task: str, about: Facts) -> None:
+    def _note_offer(self, task: str, about: Facts, done: set[str]) -> None:
+        self.needs[about["name"]] = self.needs.get(about["name"], done) & done
         roles = self.offered.setdefault(about["name"], _sets())
         for role, kind in about["kinds"].items():
             roles[role].add(kind)

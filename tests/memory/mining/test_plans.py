@@ -170,6 +170,19 @@ def test_a_retry_does_not_look_for_an_action_that_its_task_has_no_place_for():
     assert not sought("1-bolt-0")
 
 
+def test_a_retry_can_win_when_all_plans_end_with_what_its_own_task_begins_with():
+    *_, habits = learned()
+    lifts = [trail(task, delivery(task.split("-")[1])[:2]) for task in Yard().tasks()]
+    rules, won = mine(lifts, habits), 0
+    for seed in range(10):
+        retry = explore(rules, lifts, habits, "1-bolt-0", "Lay a bolt on a cart.", Random(seed))
+        actions = []
+        for _ in range(4):
+            actions.append(allowed(retry, "1-bolt-0", actions)[-1])
+        won += REPLAY("1-bolt-0", actions)[-1][1].get("won", False)
+    assert won >= 5
+
+
 def test_a_guess_that_won_nothing_in_a_round_is_mostly_given_up():
     *_, habits = learned()
 
