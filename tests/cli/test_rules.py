@@ -131,3 +131,10 @@ def test_show_says_who_decided_and_what_a_rule_did_on_history():
     shown = rules("show", "r1")
     parts = ("ask refund", "(support, 20", "3 of 9 failed runs", "wrong: call1 in c1 (audit")
     assert all(part in shown for part in parts)
+
+
+def test_the_list_shows_a_record_from_logs():
+    record = Record(failed=9, failed_stopped=7, passed=5)
+    rule = StoredRule(id="r1", text="No.", source="mined", status="advisory", record=record)
+    RuleMemory("memory", embeddings=WordEmbeddings()).write([rule])
+    assert "stops 7 failed" in rules("list")

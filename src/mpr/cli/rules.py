@@ -46,11 +46,14 @@ def list_rules(
     elif not rules:
         say("No rules. `mpr train` learns some, and `mpr rules add` states your own.")
     else:
-        rows = (
-            (r.id, r.status, r.source, f"{r.wins}/{r.wins + r.losses}", f"{r.text}\n{logic(r)}")
-            for r in rules
-        )
-        print_table("", ("id", "status", "source", "won", "rule"), rows)
+        rows = ((r.id, r.status, r.source, _evidence(r), f"{r.text}\n{logic(r)}") for r in rules)
+        print_table("", ("id", "status", "source", "evidence", "rule"), rows)
+
+
+def _evidence(rule: "StoredRule") -> str:
+    if record := rule.record:
+        return f"stops {record.failed_stopped} failed,\n{record.passed_stopped} passed"
+    return f"won {rule.wins}/{rule.wins + rule.losses}"
 
 
 @app.command()
