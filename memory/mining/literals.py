@@ -44,6 +44,12 @@ LEADS = Literal(
 UNTRIED = Literal(
     "action.repeats == 0", "it was not tried before", lambda about: not about["repeats"], True
 )
+NO_REPEAT = Literal(
+    "!action.recent",
+    "it was not tried since the last progress",
+    lambda about: not about["recent"],
+    True,
+)
 
 
 def kind_in(role: str, kinds: Sequence[str]) -> Literal:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
 from mpr.memory.mining.habits import Habits
-from mpr.memory.mining.literals import Literal, action_literals
+from mpr.memory.mining.literals import NO_REPEAT, UNTRIED, Literal, action_literals
 from mpr.memory.mining.ranking import Table, learn_preferences
 from mpr.memory.mining.search import search_order
 from mpr.memory.rules.facts import Trail
@@ -16,6 +16,8 @@ TASKS_TO_FORBID = 5
 """A `forbid` needs this many tasks in which the actor did what it forbids."""
 CHANCE_USES = 3.0
 """...and plans that would have done it about this often, were its condition irrelevant."""
+STRAYS = 0.1
+"""If at most this share of plans repeat an action, they hold a mistake and its repair."""
 
 
 def _proposal(source: Source, **fields: object) -> StoredRule:
@@ -55,10 +57,16 @@ def mine(plans: Sequence[Trail], habits: Habits) -> list[StoredRule]:
             rules += [_rule(syntax, "forbid", name, [never], 0) for never in nevers]
     rules.append(NO_REPEATS)
     hints = search_order(habits)
-    learned = learn_preferences(Table(plans, habits, idle, hints))
+    direct = [plan for plan in plans if not _repeats(plan)]
+    strays = 0 < len(plans) - len(direct) <= STRAYS * len(plans)
+    learned = learn_preferences(Table(direct if strays else plans, habits, idle, hints))
     listed = [*((each.name, each.literals, False) for each in learned), *hints]
     for position, (name, literals, built_in) in enumerate(listed):
         source: Source = "built-in" if built_in else "mined"
+        # The list is fitted as if nothing were repeated, and the gate will not forbid what a plan
+        # did. Without this test, two preferences could send the actor back and forth for ever.
+        if strays and UNTRIED not in literals:
+            literals = (*literals, NO_REPEAT)
         rules.append(_rule(syntax, "prefer", name, literals, len(listed) - position, source))
     # Of two rules with one condition, only the stronger could ever decide.
     return [rule for rule in rules if rule is next(r for r in rules if r.id == rule.id)]
@@ -71,6 +79,10 @@ def names_in(plans: Sequence[Trail]) -> Counter[str]:
         for plan in plans
         for name in {moment.situation.syntax.parse(moment.action).name for moment in plan.moments}
     )
+
+
+def _repeats(plan: Trail) -> bool:
+    return any(moment.action in moment.situation.recent for moment in plan.moments)
 
 
 def _never(name: str, plans: Sequence[Trail], searching: Collection[str]) -> Iterator[Literal]:

@@ -152,6 +152,18 @@ def test_one_plan_settles_which_of_two_like_places_to_return_to():
     assert allowed(rules, "2-gear-0", first + second[:2]) == ["walk to cart 2"]
 
 
+def test_one_plan_that_repeats_itself_teaches_no_order_and_leaves_no_loop():
+    *there, lay = delivery("bolt")
+    stray = trail("1-bolt-7", [*there, "walk to cart 2", "walk to cart 1", lay])
+    rules, *_ = learned(stray)
+    prefers = [rule for rule in rules if rule.effect == "prefer"]
+    assert all("!action.recent" in r.when or "action.repeats == 0" in r.when for r in prefers)
+    assert not any("action.recent" in (r.when or "") for r in learned()[0] if r.effect == "prefer")
+    # The gate rejects the ban on repeats, since that plan breaks it.
+    wandered = [*there, "walk to cart 2", "walk to hook 1"]
+    assert not {"walk to cart 1", "walk to cart 2"} & set(allowed(prefers, "1-bolt-0", wandered))
+
+
 @pytest.mark.parametrize(("place", "kind"), STOCK.items())
 def test_a_thing_is_looked_for_where_any_task_saw_its_kind(place, kind):
     assert allowed(learned()[0], f"1-{kind}-9", []) == [f"walk to {place}"]
