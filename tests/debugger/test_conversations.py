@@ -11,6 +11,8 @@ from places import ROOT
 from scripted import ScriptedServer
 
 from mpr import Rule
+from mpr.debugger.conversations.listing import Filter
+from mpr.debugger.opening import open_conversations
 from mpr.errors import InputError
 
 ADVICE = Rule(text="Refund my order only once.")
@@ -58,6 +60,14 @@ def rows(*arguments):
 )
 def test_a_log_is_filtered_and_searched(log, flags, expected):
     assert list(rows(log[0], "--memory", log[1], *flags.split())) == expected.split()
+
+
+def test_a_search_does_not_wait_for_the_rest_of_a_log(log, tmp_path):
+    view = open_conversations(shutil.copy(log[0], tmp_path / "log.jsonl"), {})
+    found = [[row.id for row in view.listed(Filter(search="finally"))] for _ in view.loading(True)]
+    assert found[0] == [] and found[-1] == ["fair"]
+    (tmp_path / "log.jsonl").unlink()
+    assert [row.id for row in view.listed(Filter(search="josé"))] == ["big"]
 
 
 def test_what_is_not_known_is_said_so(log, recorded):

@@ -14,7 +14,7 @@ from mpr.debugger.conversations.chat_screen import ChatScreen
 from mpr.debugger.conversations.forms import FilterForm
 from mpr.debugger.conversations.listing import VERDICTS, ConversationsView, Filter
 from mpr.debugger.conversations.review_screen import ReviewScreen
-from mpr.debugger.conversations.sources import Row
+from mpr.debugger.conversations.sources import LogSource, Row
 from mpr.debugger.lines import count, line, section
 from mpr.debugger.screens import Page, Searchable
 from mpr.debugger.widgets import STYLES
@@ -91,7 +91,8 @@ class ListScreen(Searchable):
     def _load(self) -> None:
         worker, view, shown = get_current_worker(), self.view, time.monotonic()
         try:
-            for _ in () if view.loaded else view.loading():
+            # Listing a log parses all of it anyway. Recorded turns are listed from an index.
+            for _ in () if view.loaded else view.loading(isinstance(view.source, LogSource)):
                 if worker.is_cancelled:
                     return
                 if len(view.rows) == FIRST_ROWS or time.monotonic() - shown > REDRAW_SECONDS:
@@ -121,7 +122,7 @@ class ListScreen(Searchable):
 
         if chosen.search or chosen.rule:
             self._head("searching…")
-            self.run_worker(lambda: self.attempt(slowly), thread=True)
+            self.run_worker(lambda: self.attempt(slowly), thread=True, group="list", exclusive=True)
         else:
             self.attempt(lambda: self._show(chosen, listed(chosen)))
 

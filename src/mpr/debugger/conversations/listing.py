@@ -66,15 +66,14 @@ class ConversationsView:
         return self
 
     def loading(self, texts: bool = False) -> Iterator[None]:
-        """Fills `rows`, and yields after each. With `texts`, a search needs no second pass."""
-        read: dict[Any, bytes] | None = {} if texts else None
+        """Fills `rows`, and yields after each. With `texts`, a search needs no second pass,
+        and finds what has been read so far."""
         self.rows = []
-        for row in self.source.rows(read):
+        self._texts = {} if texts else None
+        for row in self.source.rows(self._texts):
             self.rows.append(row)
             yield
         self.loaded = True
-        if texts:
-            self._texts = read
 
     def texts(self, stop: Callable[[], bool] = lambda: False) -> dict[Any, bytes]:
         with self._reading:
@@ -169,7 +168,6 @@ class ConversationsView:
                 judging.judge_turn(review.config, *where, passed, comment, whole, review.by)
             )
             source.reread()
-            self._texts = None
             self.load()
         review.forget()
         return (
