@@ -180,20 +180,28 @@ def judged(scratch, scale):
                 yield f"Judged turns a second, {name} on one folder", kind, rate, "", None
 
 
+def timed_turns(memory, thread, late):
+    """For turn 20 and for the late one: each agent's CPU seconds in the turns around it."""
+    workers = {kind: Remote(kind, memory, thread=thread) for kind in ["bare", *KINDS]}
+    windows, done = [], 0
+    with started(workers):
+        for turn in (20, late):
+            at_once(workers.values(), "lengthen", turn - WINDOW // 2 - done)
+            done = turn + WINDOW // 2
+            windows.append([{k: w("turns", 1) for k, w in workers.items()} for _ in range(WINDOW)])
+    return windows
+
+
 def threads(scratch, scale):
+    """A share is a small difference of two large times, so several threads are pooled."""
     memory, late = filled(scratch / "rules"), max(40, round(200 * scale))
+    repeats = 1 if load.IS_FIRST_RELEASE else max(1, round(5 * scale))
     for thread, how in (("checkpointer", "a checkpointer"), ("resent", "the messages sent again")):
-        workers = {kind: Remote(kind, memory, thread=thread) for kind in ["bare", *KINDS]}
-        shares, done = {kind: [] for kind in KINDS}, 0
-        with started(workers):
-            for turn in (20, late):
-                at_once(workers.values(), "lengthen", turn - WINDOW // 2 - done)
-                done = turn + WINDOW // 2
-                rows = [{k: w("turns", 1) for k, w in workers.items()} for _ in range(WINDOW)]
-                bare = 1000 * median(row["bare"] for row in rows)
-                for kind in KINDS:
-                    shares[kind].append(1000 * median(row[kind] - row["bare"] for row in rows))
-        for kind, (early, later) in shares.items():
+        runs = [timed_turns(memory, thread, late) for _ in range(repeats)]
+        first, last = ([row for run in runs for row in run[window]] for window in (0, 1))
+        bare = 1000 * median(row["bare"] for row in last)
+        for kind in KINDS:
+            early, later = (1000 * median(r[kind] - r["bare"] for r in w) for w in (first, last))
             detail = f"times ({later:.1f} and {early:.1f} ms; bare, {bare:.0f} ms)"
             row = f"Our share at turn {late} against turn 20, with {how}"
             yield row, kind, later / early, detail, 1.5
