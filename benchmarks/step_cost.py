@@ -30,6 +30,7 @@ class Rig:
     """Both the environment, whose time it counts apart, and a model that answers at once."""
 
     name, local, replay_safe, fallback = "scripted", False, True, "look"
+    calls_tools = False
 
     def __init__(self, world: AlfWorld) -> None:
         self.world, self.random, self.seconds = world, Random(0), 0.0
