@@ -59,6 +59,7 @@ class Folder:
     local = True
     grace = 10.0
     fold_delay = 5.0
+    notes_a_write = 2000
 
     def __init__(self, path: Path, tables: Tables, frozen: bool) -> None:
         self._root = self.home = path.expanduser().resolve()

@@ -42,6 +42,7 @@ class Place(Protocol):
     grace: float
     """How long closing, or the end of the process, waits for work that is under way."""
     fold_delay: float
+    notes_a_write: int
 
     def unchanged(self, cursor: Cursor, rules_only: bool) -> bool:
         """True only if that is certain, and cheaper to tell than to read."""

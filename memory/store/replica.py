@@ -16,8 +16,6 @@ from mpr.memory.store.place import Cursor, Place, Update, Work
 from mpr.memory.store.snapshot import Batch, Snapshot
 from mpr.memory.store.spool import Note, Spool
 
-_NOTES_A_WRITE = 2000
-
 
 @dataclass(frozen=True)
 class _State:
@@ -96,7 +94,10 @@ class Replica:
 
     def write(self, batch: Batch, vectors: Mapping[str, Vector]) -> None:
         """Notes go in first, so that each version that a reader has seen is a start of the log."""
-        notes = self._due(self.spool.files())
+        if len(files := self.spool.files()) > self.place.notes_a_write:
+            self.fold(patient=True)
+            files = self.spool.files()
+        notes = self._due(files)
         batches = [_joined(notes), batch]
 
         def append(read: Work) -> Update:
@@ -107,18 +108,18 @@ class Replica:
             self.pull()
         _remove(notes)
 
-    def fold(self) -> None:
+    def fold(self, patient: bool = False) -> None:
         """Move the spool into Chroma. Nothing is read back: live requests need no evidence."""
         files = iter(self.spool.files())
-        while page := list(islice(files, _NOTES_A_WRITE)):
+        while page := list(islice(files, self.place.notes_a_write)):
             # A write makes a folder, so first see that this one is still there.
             if (self.generation is None or self.place.local) and not self.confirm():
-                self.pull(patient=False)
+                self.pull(patient)
             notes = self._due(page)
             if batch := _joined(notes):
                 work = self._appending([batch], {}, None)
                 try:
-                    self.place.write(work, [batch], 0, patient=False)
+                    self.place.write(work, [batch], 0, patient)
                 except StorageError:
                     self.pull(patient=False)  # After a purge, the next try then drops these.
                     raise

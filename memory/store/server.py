@@ -35,6 +35,8 @@ class Server:
     grace = 2.0
     # Other machines see evidence only once it is folded.
     fold_delay = 1.0
+    # After an outage, a backlog written whole would swell each process that shares the spool.
+    notes_a_write = 25
 
     def __init__(self, url: str, tables: Tables) -> None:
         self.url = _checked(url)
