@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 from functools import cached_property
+from itertools import takewhile
 from typing import Any
 
 from mpr.conversations.model import Conversation, ToolCall
@@ -67,8 +68,12 @@ class Scene:
         return [entry.text or "" for entry in self.past if entry.by == by]
 
     @cached_property
+    def _ran(self) -> list[Entry]:
+        return [entry for entry in self.past if entry.call]
+
+    @cached_property
     def _worked(self) -> list[Entry]:
-        return [entry for entry in self.past if entry.worked]
+        return [entry for entry in self._ran if entry.worked]
 
     @cached_property
     def _done(self) -> list[ToolCall]:
@@ -77,13 +82,12 @@ class Scene:
     @cached_property
     def _tried(self) -> list[ToolCall]:
         """A call that failed is forgotten once the user has spoken again."""
-        past = self.past
-        request = next((i for i in reversed(range(len(past))) if past[i].by == "user"), -1)
-        return [e.call for i, e in enumerate(past) if e.call and (e.worked or i > request)]
+        since = set(takewhile(lambda entry: entry.by != "user", reversed(self.past)))
+        return [e.call for e in self._ran if e.call and (e.worked or e in since)]
 
     @cached_property
     def _kept(self) -> set[Entry]:
-        return kept(self.past)
+        return kept(self._ran)
 
     def _observation(self) -> str | None:
         latest = next((entry for entry in reversed(self.past) if entry.call), None)

@@ -93,7 +93,12 @@ def _prepare(state: ChatState, context: ChatContext) -> _Step:
     if guidance.gives_up or steps > context.max_steps:
         last = AIMessage(GIVING_UP if guidance.gives_up else OUT_OF_STEPS, name=context.name)
         return _Step(state, context, update | {"messages": [last]})
-    prompt = _whole(_with_setbacks(state))
+    messages = _with_setbacks(state)
+    count, last_id = state.get("mpr_whole", (0, None))
+    known = count if last_id and [m.id for m in messages[count - 1 : count]] == [last_id] else 0
+    prompt = messages[:known] + _whole(messages[known:])
+    if messages and len(prompt) == len(messages):
+        update["mpr_whole"] = len(messages), messages[-1].id
     return _Step(state, context, update, [guidance.system, *prompt] if guidance.system else prompt)
 
 

@@ -78,6 +78,8 @@ class ChatState(GuardState, total=False):
     """What the guard made of each waiting call, by its `key_of`."""
     mpr_fresh: Annotated[list[str], PrivateStateAttr, UntrackedValue]
     """The calls that were checked since the run last stood still. No checkpoint holds it."""
+    mpr_whole: Annotated[tuple[int, str | None], PrivateStateAttr, UntrackedValue]
+    """So many messages, up to this id, had a result for each call. It saves looking again."""
     mpr_returned: Annotated[bool, PrivateStateAttr]
     """A tool's result is the answer."""
 

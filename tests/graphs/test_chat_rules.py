@@ -191,3 +191,11 @@ def test_a_failure_while_the_memory_is_down_still_counts_as_evidence(desk, monke
     monkeypatch.setattr(mpr.RuleMemory, "reachable", False)
     desk.agent(refunds(900), "Done.", evaluator=desk.audit).invoke(REQUEST, THREAD)
     assert [rule.losses for rule in desk.memory.rules()] == [1]
+
+
+def test_a_call_left_at_a_stop_has_a_result_in_every_later_prompt(desk):
+    agent = desk.agent(refunds(10), refunds(20), refunds(30), "Done.")
+    agent.invoke(REQUEST, THREAD, interrupt_before=["guard"])
+    agent.invoke({"messages": "No, refund the others."}, THREAD)
+    assert desk.paid == [20, 30] and len(desk.prompts) == 4
+    assert all(str(prompt).count("may not have run") == 1 for prompt in desk.prompts[1:])

@@ -4,7 +4,7 @@ import hashlib
 import json
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 from uuid import uuid4
@@ -56,15 +56,16 @@ class Threads:
         self._broken: LRUCache[str, Path] = LRUCache(1024)
         self._tools: tuple[Mapping[str, Tool], str] = {}, digest({})
 
-    def entries(self, state: State, turn: Turn) -> list[Entry]:
+    def entries(self, thread: Thread | None, turn: Turn) -> list[Entry]:
         """The whole conversation, which ends with the turn's events."""
         opening = self._opening(turn).entries
-        return [*self._past(state), *opening, *map(Entry, turn["events"][len(opening) :])]
+        return [*self._past(thread), *opening, *map(Entry, turn["events"][len(opening) :])]
 
     def scene(self, state: State, turn: Turn, call: ToolCall, alone: bool) -> Scene:
         """For a call that is about to run. If no other runs beside it, these are its facts for
         good, so what its check works out is kept for the end of the turn."""
-        scene = Scene(call, lambda: self.entries(state, turn))
+        # A scene waits for the garbage collector, so it must not hold the state's messages.
+        scene = Scene(call, partial(self.entries, state.get("mpr_thread"), turn))
         if alone:
             with self._lock:
                 self._scenes[turn["key"], call.get("message")] = scene
@@ -72,7 +73,8 @@ class Threads:
 
     def scenes(self, state: State, turn: Turn) -> dict[int, Scene]:
         """By an event's number, for each of the turn's own calls that ran."""
-        events, whole, found = turn["events"], cache(lambda: self.entries(state, turn)), {}
+        whole = cache(partial(self.entries, state.get("mpr_thread"), turn))
+        events, found = turn["events"], {}
 
         def before(number: int) -> Callable[[], Sequence[Entry]]:
             return lambda: whole()[: number - len(events)]
@@ -112,8 +114,8 @@ class Threads:
             self._openings[key] = opening
         return opening
 
-    def _past(self, state: State) -> tuple[Entry, ...]:
-        if not (thread := state.get("mpr_thread")):
+    def _past(self, thread: Thread | None) -> tuple[Entry, ...]:
+        if not thread:
             return ()
         with self._lock:
             if (entries := self._entries.get(thread["key"])) is None:

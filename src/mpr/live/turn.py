@@ -10,7 +10,7 @@ from langchain_core.messages import AnyMessage
 
 from mpr.conversations.model import CallStatus, Event, Said, Tool, ToolCall, calls_in
 from mpr.live.messages import messages_of, role_of
-from mpr.live.reader import Reader
+from mpr.live.reader import SHORT, Reader
 from mpr.live.state import Checked, State, Turn
 from mpr.records import Json
 from mpr.syntax import syntax_of
@@ -145,10 +145,11 @@ def _reread(
 ) -> list[Event]:
     """The input is read before other middleware can trim it, and again after it could redact it.
     A call that the guard checked itself has a time, and stays as it is."""
-    ids = {event.get("message") for event in events}
     recent = messages[-2 * len(events) - 8 :]
-    wanted = [m for m in recent if m.id in ids or role_of(m) == "tool"]
-    if (fresh := read(wanted, tools)) == events:
+    if len(events) <= SHORT:  # More are a whole conversation, with next to nothing to leave out.
+        ids = {event.get("message") for event in events}
+        recent = [m for m in recent if m.id in ids or role_of(m) == "tool"]
+    if (fresh := read(recent, tools)) == events:
         return events
     again = {_key(event): event for event in fresh}
 
