@@ -81,7 +81,10 @@ def _without_stretches(moves: Sequence[Move]) -> Iterator[list[str]]:
 def _opens_the_way(start: Seen, moves: Sequence[Move], index: int) -> bool:
     """Whether the next action was first on offer after this step. Dropping this one would drop
     that one too, which has just been found to be needed."""
-    following, offers = moves[index + 1][0], _offers(start, moves[: index + 1])
-    first = following in offers.pop() and not any(following in each for each in offers)
-    # A step that makes progress may only be what the next one undoes.
-    return first and not moves[index][1].get("progress")
+    (_, result), (following, then) = moves[index : index + 2]
+    *earlier, offers, later = _offers(start, moves[: index + 2])
+    first = following in offers and not any(following in each for each in earlier)
+    # The next step may be needed only to undo this one: this one's progress, or its effect on
+    # what is on offer.
+    undone = result.get("progress") or (later == earlier[-1] and not then.get("progress"))
+    return first and not undone

@@ -134,6 +134,24 @@ def test_progress_that_was_undone_is_cut():
     assert shortened([*detour, *delivery("bolt")])[0] == delivery("bolt")
 
 
+def test_a_step_and_its_undoing_are_cut_though_neither_is_progress():
+    doors = {"bare": {"get": "held"}, "held": {"stow": "stowed", "use": "end"}, "end": {}}
+    doors["stowed"] = {"unstow": "held"}
+
+    def replay(task, actions):
+        at, moves = "bare", []
+        for action in actions:
+            if action in doors[at]:
+                at = doors[at][action]
+                seen = {"text": at, "actions": list(doors[at]), "progress": action == "get"}
+                moves.append((action, seen | {"won": at == "end"}))
+        return moves
+
+    steps = [{"action": a, "result": r} for a, r in replay("", ["get", "stow", "unstow", "use"])]
+    win = {"task": "", "start": {"text": "bare", "actions": ["get"]}, "steps": steps}
+    assert [action for action, _ in shorten(win, replay)[0]] == ["get", "use"]
+
+
 def test_a_step_that_the_search_happened_to_take_moves_to_where_it_is_needed():
     *there, lay = delivery("bolt", cart="van 1")
     plan, _ = shortened(["walk to van 1", "unlock van 1", "walk to hook 1", *there, lay])
