@@ -100,7 +100,8 @@ def test_a_recorded_run_opens_in_every_view(tmp_path):
         assert "The action had no effect." in await user.press("enter", "p", "r", "B", "n")
         assert "saw Find x." in await user.press("L")
         assert "first differ at step 1" in await user.press("c")
-        assert "does not say how to rebuild" in await user.press("escape", "f", "enter")
+        # One word, since the message begins with a path and so wraps anywhere.
+        assert "rebuild" in await user.press("escape", "f", "enter")
 
     drive(recorded(tmp_path / "run"), script)
 

@@ -19,9 +19,7 @@ class User:
 
     async def press(self, *keys):
         """What the screen then shows, with its spaces squeezed."""
-        for key in keys:  # On a busy machine, the next key could go to a screen that is closing.
-            await self.pilot.press(key)
-            await self.pilot.pause()
+        await self.pilot.press(*keys)
         for _ in range(2):  # Finished work may open a screen that starts more.
             await self.app.workers.wait_for_complete()
             await self.pilot.pause()
