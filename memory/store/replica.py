@@ -94,10 +94,7 @@ class Replica:
 
     def write(self, batch: Batch, vectors: Mapping[str, Vector]) -> None:
         """Notes go in first, so that each version that a reader has seen is a start of the log."""
-        if len(files := self.spool.files()) > self.place.notes_a_write:
-            self.fold(patient=True)
-            files = self.spool.files()
-        notes = self._due(files)
+        notes = self._due(self.spool.files())
         batches = [_joined(notes), batch]
 
         def append(read: Work) -> Update:
@@ -108,18 +105,18 @@ class Replica:
             self.pull()
         _remove(notes)
 
-    def fold(self, patient: bool = False) -> None:
+    def fold(self) -> None:
         """Move the spool into Chroma. Nothing is read back: live requests need no evidence."""
         files = iter(self.spool.files())
         while page := list(islice(files, self.place.notes_a_write)):
             # A write makes a folder, so first see that this one is still there.
             if (self.generation is None or self.place.local) and not self.confirm():
-                self.pull(patient)
+                self.pull(patient=False)
             notes = self._due(page)
             if batch := _joined(notes):
                 work = self._appending([batch], {}, None)
                 try:
-                    self.place.write(work, [batch], 0, patient)
+                    self.place.write(work, [batch], 0, patient=False)
                 except StorageError:
                     self.pull(patient=False)  # After a purge, the next try then drops these.
                     raise

@@ -197,14 +197,13 @@ def test_notes_left_by_another_process_are_folded(remote, tmp_path, monkeypatch)
     assert remote().get("a").wins == 1
 
 
-@pytest.mark.parametrize("trigger", ["fold", "write"])
-def test_a_backlog_of_notes_is_stored_in_small_writes(remote, tmp_path, monkeypatch, trigger):
+def test_a_backlog_of_notes_is_stored_in_small_writes(remote, tmp_path, monkeypatch):
     memory = remote(spool=tmp_path)
     memory.write([learned("a")])
     monkeypatch.setattr(memory._folding, "schedule", lambda: None)
     for number in range(60):
         memory.note([("a", played(f"e{number}"))])
-    memory._replica.fold() if trigger == "fold" else memory.write([learned("b")])
+    memory._replica.fold()
     assert [len(batch.evidence) for batch in remote()._log() if batch.evidence] == [25, 25, 10]
 
 
