@@ -100,8 +100,9 @@ def test_a_recorded_run_opens_in_every_view(tmp_path):
         assert "The action had no effect." in await user.press("enter", "p", "r", "B", "n")
         assert "saw Find x." in await user.press("L")
         assert "first differ at step 1" in await user.press("c")
-        # One word, since the message begins with a path and so wraps anywhere.
+        # The message begins with a path, so on the screen it may wrap anywhere.
         assert "rebuild" in await user.press("escape", "f", "enter")
+        assert "does not say how to rebuild" in str(user.app.screen.query_one("#status").render())
 
     drive(recorded(tmp_path / "run"), script)
 
