@@ -28,16 +28,18 @@ def learn_from(
     history: History | None = None,
     state_facts: Mapping[str, str] | None = None,
     loss: Episode | None = None,
+    live: bool = False,
 ) -> Commit:
     """The decisions reach the `log` before the memory. So a step that is repeated after a crash
     decides nothing anew, and only writes again, which is harmless. A `late` verdict replaces the
-    evidence that the episode gave before."""
+    evidence that the episode gave before. `live` is as in `RuleMemory.snapshot`."""
     if log is not None and (recorded := log.commit(episode["id"])) is not None:
         commit = Commit.from_json(recorded)
     else:
-        commit = judge(episode, memory.snapshot(), wins, replay_safe, history, state_facts, loss)
+        snapshot = memory.snapshot(live=live)
+        commit = judge(episode, snapshot, wins, replay_safe, history, state_facts, loss)
         commit.evidence = [(id, e.model_copy(update={"late": late})) for id, e in commit.evidence]
         if log is not None:
             log.add_commit(episode["id"], commit.as_json())
-    memory.write(commit.revisions, commit.evidence, commit.plans)
+    memory.write(commit.revisions, commit.evidence, commit.plans, live=live)
     return commit

@@ -65,12 +65,13 @@ class Store:
     def after_fork(self) -> None:
         self._lock = threading.RLock()
 
-    def snapshot(self) -> Snapshot:
+    def snapshot(self, *, live: bool = False) -> Snapshot:
         """The memory as it is now: the same object as last time if nothing has changed.
 
-        It waits for a lock, or for a server to come back. Live requests use `current`.
+        It waits for a lock, or for a server to come back. Live requests use `current`. With
+        `live`, evidence may lag as it does there, and so takes no room in this process.
         """
-        return self._checked(self._read())
+        return self._checked(self._read(live))
 
     def current(self, within: float = 0) -> Snapshot:
         """The rules as they are now, or were at most `within` seconds ago. Evidence may lag.
@@ -106,9 +107,12 @@ class Store:
         revisions: Sequence[StoredRule] = (),
         evidence: Sequence[tuple[str, Evidence]] = (),
         plans: Sequence[Plan] = (),
+        *,
+        live: bool = False,
     ) -> None:
-        """Append revisions, (rule id, evidence) pairs and plans: all or none, and once."""
-        self._append(Batch(revisions, evidence, plans=plans))
+        """Append revisions, (rule id, evidence) pairs and plans: all or none, and once.
+        `live` is as in `snapshot`."""
+        self._append(Batch(revisions, evidence, plans=plans), live)
 
     def note(
         self, evidence: Sequence[tuple[str, Evidence]], spool: str | Path | None = None
@@ -161,18 +165,19 @@ class Store:
         if isinstance(location, str) and "://" in location:
             tables = Tables(self.namespace, self._name, keep_open=True)
             server = Server(location, tables)
-            return Replica(server, tables, self._empty, _spool_for(server, self.namespace, spool))
+            notes = _spool_for(server, self.namespace, spool)
+            return Replica(server, tables, self._empty, notes, self.frozen)
         if not str(location).strip():
             raise InputError("The memory's location is empty. Give a folder or a URL.")
         tables = Tables(self.namespace, self._name)
         folder = Folder(Path(location), tables, self.frozen)
-        return Replica(folder, tables, self._empty, Spool(folder.home / ".spool"))
+        return Replica(folder, tables, self._empty, Spool(folder.home / ".spool"), self.frozen)
 
-    def _read(self) -> Snapshot:
+    def _read(self, live: bool = False) -> Snapshot:
         with self._lock:
             if self._held or not self._replica:
                 return self._held or self._empty
-            return self._freeze(self._replica.refresh())
+            return self._freeze(self._replica.refresh(live))
 
     def _live(self, snapshot: Snapshot) -> Snapshot:
         if not self._serving and not self.frozen:
@@ -197,16 +202,16 @@ class Store:
         self.require()
         return self._replica.log() if self._replica else list(self._writes)
 
-    def _append(self, batch: Batch) -> Snapshot:
+    def _append(self, batch: Batch, live: bool = False) -> Snapshot:
         self._refuse_if_frozen()
         with self._lock:
-            current, replica = self._read(), self._replica
+            current, replica = self._read(live), self._replica
             batch = replace(current.unseen(batch), at=now())
             if not batch and (replica is None or replica.generation is not None):
                 return current
             vectors = self._vectors(current, batch)
             if replica:
-                replica.write(batch, vectors)
+                replica.write(batch, vectors, live)
                 return replica.snapshot
             self._writes.append(batch)
             self._held = current.extended(batch, vectors, current.embedder)

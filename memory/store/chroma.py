@@ -7,7 +7,9 @@ that no log record mentions is never read. On a server, `purged` names each log 
 
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -25,6 +27,8 @@ if TYPE_CHECKING:
     from chromadb.api.models.Collection import Collection
 
 _PAGE = 1000
+# It ends a record's id. A service writes these all day, and reads on without fetching one.
+_EVIDENCE_ONLY = "-evidence"
 # Each opening replays the rows that its index has not saved, so save often.
 SAVE_EVERY = 100
 # Nobody searches `log`.
@@ -68,15 +72,18 @@ class Tables:
     def forget(self) -> None:
         self._kept = None
 
-    def read(self, client: "ClientAPI", cursor: Cursor, known: Container[str] | None) -> Update:
-        """The records after `cursor`, with the vectors of texts not `known`. None wants none."""
+    def read(
+        self, client: "ClientAPI", cursor: Cursor, known: Container[str] | None, live: bool = False
+    ) -> Update:
+        """The records that `cursor` lacks, with the vectors of texts not `known`. None wants none.
+        A `live` read skips the records that hold only evidence."""
         from chromadb.errors import NotFoundError
 
         if (log := self._kept) is not None and str(log.id) == cursor.generation:
             with suppress(NotFoundError):
-                return self._read(client, log, cursor, known)
+                return self._read(client, log, cursor, known, live)
         log = self._find_log(client)
-        return Update() if log is None else self._read(client, log, cursor, known)
+        return Update() if log is None else self._read(client, log, cursor, known, live)
 
     def append(
         self,
@@ -104,7 +111,7 @@ class Tables:
             log.modify(metadata=header)
         if vectors:
             self._add_vectors(client, vectors)
-        if records := {digest(text): (text, b.at) for b in batches if b and (text := encode(b))}:
+        if records := {_id_of(b, text): (text, b.at) for b in batches if b and (text := encode(b))}:
             rows: Any = [{"batch": text, "at": at} for text, at in records.values()]
             log.add(list(records), embeddings=_points(records), metadatas=rows)
         return then(client) if then else Update()
@@ -136,30 +143,46 @@ class Tables:
         return log
 
     def _read(
-        self, client: "ClientAPI", log: "Collection", cursor: Cursor, known: Container[str] | None
+        self,
+        client: "ClientAPI",
+        log: "Collection",
+        cursor: Cursor,
+        known: Container[str] | None,
+        live: bool,
     ) -> Update:
         embedder = self._embedder(log)
+        # One request tells whether there is more, and whether an older copy was restored.
+        ids = _ids(log, max(cursor.records - 1, 0))
         whole = str(log.id) != cursor.generation
-        if cursor.records and not whole:
-            # One request tells whether there is more, and whether an older copy was restored.
-            ids = log.get(offset=cursor.records - 1, limit=2, include=[])["ids"]
-            if ids == [cursor.last]:
-                return Update(cursor, False, embedder)
-            whole = ids[:1] != [cursor.last]
-        if whole:
-            cursor, known = Cursor(str(log.id)), None if known is None else ()
-        batches, last = [], cursor.last
-        for id, row in _records(log, cursor.records):
-            if (batch := decode(str(row.get("batch")), self.location, row.get("at", ""))) is None:
-                raise self._damaged("a record cannot be read")
-            batches.append(batch)
-            last = id
+        if whole or (cursor.records and next(ids, None) != cursor.last):
+            whole, cursor, known = True, Cursor(str(log.id)), None if known is None else ()
+            ids = _ids(log, 0)
+        skipped = () if live else islice(_ids(log, cursor.counted), cursor.records - cursor.counted)
+        wanted = [id for id in skipped if id.endswith(_EVIDENCE_ONLY)]
+        records, last = cursor.records, cursor.last
+        counted = cursor.counted if live else records
+        for last in ids:
+            if not (live and last.endswith(_EVIDENCE_ONLY)):
+                wanted.append(last)
+                counted += counted == records
+            records += 1
+        batches = list(self._batches(log, wanted))
         used = {text for batch in batches for rule in batch.revisions for text in rule.embedded}
         texts = [] if known is None else sorted(text for text in used if text not in known)
-        cursor = Cursor(cursor.generation, cursor.records + len(batches), last)
+        cursor = Cursor(cursor.generation, records, last, counted)
         return Update(
             cursor, whole, embedder, batches, self._vectors(client, texts) if texts else {}
         )
+
+    def _batches(self, log: "Collection", ids: Sequence[str]) -> Iterator[Batch]:
+        for page in _pages(ids):
+            found: Any = log.get(list(page), include=["metadatas"])
+            rows = dict(zip(found["ids"], found["metadatas"], strict=True))
+            for row in (rows.get(id) or {} for id in page):
+                batch = decode(str(row.get("batch")), self.location, row.get("at", ""))
+                if batch is None:
+                    raise self._damaged("a record cannot be read")
+                yield batch
 
     def _embedder(self, log: "Collection") -> str:
         header = log.metadata or {}
@@ -205,12 +228,15 @@ def _find(client: "ClientAPI", name: str) -> "Collection | None":
         return None
 
 
-def _records(log: "Collection", start: int) -> Iterator[tuple[str, Any]]:
+def _id_of(batch: Batch, text: str) -> str:
+    return digest(text) + ("" if replace(batch, evidence=()) else _EVIDENCE_ONLY)
+
+
+def _ids(log: "Collection", start: int) -> Iterator[str]:
     """Chroma returns rows in the order in which they were added."""
     while True:
-        page = log.get(offset=start, limit=_PAGE, include=["metadatas"])
-        yield from zip(page["ids"], (row or {} for row in page["metadatas"] or []), strict=True)
-        if len(page["ids"]) < _PAGE:
+        yield from (page := log.get(offset=start, limit=_PAGE, include=[])["ids"])
+        if len(page) < _PAGE:
             return
         start += _PAGE
 

@@ -1,7 +1,7 @@
 """What a memory needs from where it is kept."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Protocol
 
 from mpr.memory.recall.embedding import Vector
@@ -19,8 +19,15 @@ class Cursor:
     records: int = 0
     last: str = ""
     """The id of the last record read."""
+    counted: int = 0
+    """How many of the first records were read with their evidence. A live read skips that."""
     stamp: bytes | None = None
     """A folder's stamp at the time."""
+
+    def joined(self, other: "Cursor") -> "Cursor":
+        """How far two reads of one log got between them."""
+        ahead = max(self, other, key=lambda cursor: cursor.records)
+        return replace(ahead, counted=max(self.counted, other.counted))
 
 
 @dataclass(frozen=True)

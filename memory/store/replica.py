@@ -32,12 +32,15 @@ class _State:
 class Replica:
     """No lock is held while the place is read or written, so nobody queues behind a request."""
 
-    def __init__(self, place: Place, tables: Tables, empty: Snapshot, spool: Spool) -> None:
+    def __init__(
+        self, place: Place, tables: Tables, empty: Snapshot, spool: Spool, frozen: bool
+    ) -> None:
         self.place = place
         self.name = tables.location
         self.spool = spool
         self._tables = tables
         self._empty = empty
+        self._frozen = frozen
         self._state = _State(empty)
         self._read_at: float | None = None
         self._existed = False
@@ -70,20 +73,25 @@ class Replica:
             self._read_at = began
         return unchanged
 
-    def pull(self, patient: bool = True) -> None:
-        while not self._merge(partial(self.place.read, patient=patient)):
+    def pull(self, patient: bool = True, live: bool = True) -> None:
+        """A `live` read leaves evidence where it is, so a service does not grow with its turns."""
+        while not self._merge(partial(self.place.read, patient=patient), live):
             pass
 
-    def refresh(self) -> Snapshot:
-        """Everything that was acknowledged, notes too."""
+    def refresh(self, live: bool = False) -> Snapshot:
+        """Everything that was acknowledged, notes too. If `live`, evidence may lag."""
+        if live:
+            if not self.confirm():
+                self.pull()
+            return self.snapshot
         # The spool first: a note leaves it only once it is in Chroma.
         files = self.spool.files()
         notes = self._notes(files, self._state.noted)
-        began = time.perf_counter()
-        if self.place.unchanged(self._state.cursor, rules_only=False):
+        began, cursor = time.perf_counter(), self._state.cursor
+        if cursor.counted == cursor.records and self.place.unchanged(cursor, rules_only=False):
             self._read_at = began
         else:
-            self.pull()
+            self.pull(live=False)
         if notes:
             with self._merging:
                 state = self._state
@@ -92,17 +100,18 @@ class Replica:
                 self._state = replace(state, snapshot=snapshot, noted=frozenset(files))
         return self.snapshot
 
-    def write(self, batch: Batch, vectors: Mapping[str, Vector]) -> None:
-        """Notes go in first, so that each version that a reader has seen is a start of the log."""
-        notes = self._due(self.spool.files())
+    def write(self, batch: Batch, vectors: Mapping[str, Vector], live: bool = False) -> None:
+        """Notes go in first, so that each version that a reader has seen is a start of the log.
+        A `live` write leaves an outage's backlog to `fold`."""
+        notes = self._due(self.spool.files()[: self.place.notes_a_write if live else None])
         batches = [_joined(notes), batch]
 
         def append(read: Work) -> Update:
             work = self._appending(batches, vectors, read)
             return self.place.write(work, batches, len(vectors), patient=True)
 
-        if not self._merge(append):
-            self.pull()
+        if not self._merge(append, live):
+            self.pull(live=live)
         _remove(notes)
 
     def fold(self) -> None:
@@ -156,10 +165,12 @@ class Replica:
             then=then,
         )
 
-    def _merge(self, fetch: Callable[[Work], Update]) -> bool:
+    def _merge(self, fetch: Callable[[Work], Update], live: bool) -> bool:
         """False if another thread started the copy afresh meanwhile."""
         began, before = time.perf_counter(), self._state
-        update = fetch(partial(self._tables.read, cursor=before.cursor, known=before.texts))
+        live = live and not self._frozen  # A frozen memory is read once, so that read takes all.
+        read = partial(self._tables.read, cursor=before.cursor, known=before.texts, live=live)
+        update = fetch(read)
         self._refuse_loss(before, update)
         with self._merging:
             state = self._state
@@ -172,7 +183,7 @@ class Replica:
             self._state = replace(
                 state,
                 snapshot=snapshot,
-                cursor=max(update.cursor, state.cursor, key=lambda cursor: cursor.records),
+                cursor=update.cursor.joined(state.cursor),
                 texts=state.texts.union(update.vectors) if update.vectors else state.texts,
             )
             self._read_at = max(began, self._read_at or began)

@@ -101,7 +101,7 @@ class Learner:
 
     def _distil(self, case: Episode, lesson: Lesson) -> Lesson:
         assert self.chat is not None
-        snapshot, vocabulary = self.memory.snapshot(), vocabulary_of(case)
+        snapshot, vocabulary = self.memory.snapshot(live=True), vocabulary_of(case)
         distiller = Distiller(self.chat, snapshot, vocabulary, self.distiller_prompt)
         return distiller.distil({**case, "lesson": lesson}, Background())
 
@@ -110,10 +110,17 @@ class Learner:
             commit = Commit()
             log.add_commit(case["id"], commit.as_json())
         else:
-            snapshot = self.memory.snapshot()
+            snapshot = self.memory.snapshot(live=True)
             history = History(lambda: self._trails(case, snapshot), snapshot, growing=True)
             commit = learn_from(
-                case, self.memory, (), replay_safe=False, log=log, late=log.late, history=history
+                case,
+                self.memory,
+                (),
+                replay_safe=False,
+                log=log,
+                late=log.late,
+                history=history,
+                live=True,
             )
         log.journal.append({"type": "end", "stop": ""})
         return commit.decisions

@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from random import Random
 from uuid import uuid4
 
 import psutil
@@ -19,6 +20,7 @@ from chroma_server import ChromaServer
 from forked import wait_for
 
 from mpr.errors import InputError, StorageError
+from mpr.memory.store import chroma as tables
 from mpr.memory.store import folder, follower, server
 from mpr.memory.store.memory import RuleMemory
 
@@ -76,6 +78,34 @@ def test_notes_are_seen_at_once_and_cost_live_readers_nothing(tmp_path, monkeypa
         assert live.current() is before
     after = live.snapshot()
     assert after.rules["a"].wins == 1 and after.rules_version == before.rules_version
+
+
+def test_live_readers_and_writers_hold_no_evidence_until_it_is_asked_for(shared_memory):
+    live, other = shared_memory(), shared_memory()
+    other.write([learned("a")], [("a", played("with its rule"))])
+    other.write(evidence=[("a", played("e1"))])
+    before = live.current()
+    other.write(evidence=[("a", played("e2"))])
+    live.write(evidence=[("a", played("e3"))], live=True)
+    assert live.current() is live.snapshot(live=True) is before
+    other.approve("a")
+    other.write(evidence=[("a", played("e4"))])
+    assert live.current().rules["a"].approved and len(live.current().evidence("a")) == 1
+    assert live.get("a").wins == 5 and live.snapshot().version == other.snapshot().version
+    assert shared_memory(frozen=True).current().rules["a"].wins == 5
+
+
+def test_any_mix_of_live_and_full_reads_ends_with_the_whole_memory(remote, monkeypatch):
+    monkeypatch.setattr(tables, "_PAGE", 3)
+    random, reader, writer = Random(0), remote(), remote()
+    for number in range(60):
+        rules = [learned(f"r{number}")] if not number or random.random() < 0.2 else []
+        random.choice([reader, writer]).write(rules, [("r0", played(f"e{number}"))], live=True)
+        if random.random() < 0.3:
+            assert reader.current().rules_version == remote().snapshot().rules_version
+        if random.random() < 0.2:
+            assert reader.get("r0").wins == number + 1
+    assert reader.snapshot().version == remote().snapshot().version
 
 
 def note_and_die(location):
@@ -158,12 +188,13 @@ def test_a_memory_that_never_existed_gets_one_warning(tmp_path, caplog):
         RuleMemory(tmp_path, max_stale=-1)
 
 
-def test_an_unchanged_server_costs_one_request(remote, monkeypatch, tmp_path):
+def test_a_server_with_no_new_rule_costs_one_request(remote, monkeypatch):
     requests, mine = [], server._Watch.request
     monkeypatch.setattr(server._Watch, "request", lambda *a: (requests.append(a[0]), mine(*a)))
     memory = remote()
     memory.write([learned("a")])
     watch = requests[0]
+    remote().write(evidence=[("a", played("e1"))])
     requests.clear()
     assert memory.current() is memory.current(within=60) and requests.count(watch) == 1
 
@@ -203,6 +234,7 @@ def test_a_backlog_of_notes_is_stored_in_small_writes(remote, tmp_path, monkeypa
     monkeypatch.setattr(memory._folding, "schedule", lambda: None)
     for number in range(60):
         memory.note([("a", played(f"e{number}"))])
+    memory.write([learned("b")], live=True)
     memory._replica.fold()
     assert [len(batch.evidence) for batch in remote()._log() if batch.evidence] == [25, 25, 10]
 
