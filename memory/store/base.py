@@ -4,7 +4,7 @@ import math
 import threading
 import weakref
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from langchain_core.embeddings import Embeddings
@@ -65,13 +65,12 @@ class Store:
     def after_fork(self) -> None:
         self._lock = threading.RLock()
 
-    def snapshot(self, *, live: bool = False) -> Snapshot:
+    def snapshot(self) -> Snapshot:
         """The memory as it is now: the same object as last time if nothing has changed.
 
-        It waits for a lock, or for a server to come back. Live requests use `current`. With
-        `live`, evidence may lag as it does there, and so takes no room in this process.
+        It waits for a lock, or for a server to come back. Live requests use `current`.
         """
-        return self._checked(self._read(live))
+        return self._checked(self._read())
 
     def current(self, within: float = 0) -> Snapshot:
         """The rules as they are now, or were at most `within` seconds ago. Evidence may lag.
@@ -107,12 +106,9 @@ class Store:
         revisions: Sequence[StoredRule] = (),
         evidence: Sequence[tuple[str, Evidence]] = (),
         plans: Sequence[Plan] = (),
-        *,
-        live: bool = False,
     ) -> None:
-        """Append revisions, (rule id, evidence) pairs and plans: all or none, and once.
-        `live` is as in `snapshot`."""
-        self._append(Batch(revisions, evidence, plans=plans), live)
+        """Append revisions, (rule id, evidence) pairs and plans: all or none, and once."""
+        self._append(Batch(revisions, evidence, plans=plans))
 
     def note(
         self, evidence: Sequence[tuple[str, Evidence]], spool: str | Path | None = None
@@ -231,6 +227,25 @@ class Store:
     def _refuse_if_frozen(self) -> None:
         if self.frozen:
             raise InputError(f"The memory {self._name} is frozen. Open it without frozen=True.")
+
+
+@dataclass(frozen=True)
+class Live:
+    """A store's `snapshot` and `write`, for learning inside a service. They are as patient, but
+    leave evidence unread, as `current` does."""
+
+    store: Store
+
+    def snapshot(self) -> Snapshot:
+        return self.store._checked(self.store._read(live=True))
+
+    def write(
+        self,
+        revisions: Sequence[StoredRule] = (),
+        evidence: Sequence[tuple[str, Evidence]] = (),
+        plans: Sequence[Plan] = (),
+    ) -> None:
+        self.store._append(Batch(revisions, evidence, plans=plans), live=True)
 
 
 def _spool_for(server: Server, namespace: str, parent: str | Path | None) -> Spool:

@@ -200,8 +200,8 @@ def test_async_hooks_keep_slow_work_off_the_event_loop(tmp_path):
         return value
 
     class Watched(RuleMemory):
-        def snapshot(self):
-            return noted(super().snapshot())
+        def _read(self, live=False):
+            return noted(super()._read(live))
 
     memory = Watched(embeddings=WordEmbeddings())
     shop = Shop(tmp_path, memory=memory, redact=noted, evaluator=lambda _: noted(False))

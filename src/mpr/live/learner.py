@@ -15,6 +15,7 @@ from mpr.memory.learning.merit import History
 from mpr.memory.learning.reflection import Background, reflect
 from mpr.memory.learning.step import learn_from
 from mpr.memory.rules.vocabulary import vocabulary_of
+from mpr.memory.store.base import Live
 from mpr.memory.store.memory import RuleMemory
 from mpr.memory.store.snapshot import Snapshot
 from mpr.models.chat import Chat
@@ -101,7 +102,7 @@ class Learner:
 
     def _distil(self, case: Episode, lesson: Lesson) -> Lesson:
         assert self.chat is not None
-        snapshot, vocabulary = self.memory.snapshot(live=True), vocabulary_of(case)
+        snapshot, vocabulary = Live(self.memory).snapshot(), vocabulary_of(case)
         distiller = Distiller(self.chat, snapshot, vocabulary, self.distiller_prompt)
         return distiller.distil({**case, "lesson": lesson}, Background())
 
@@ -110,17 +111,11 @@ class Learner:
             commit = Commit()
             log.add_commit(case["id"], commit.as_json())
         else:
-            snapshot = self.memory.snapshot(live=True)
+            memory = Live(self.memory)
+            snapshot = memory.snapshot()
             history = History(lambda: self._trails(case, snapshot), snapshot, growing=True)
             commit = learn_from(
-                case,
-                self.memory,
-                (),
-                replay_safe=False,
-                log=log,
-                late=log.late,
-                history=history,
-                live=True,
+                case, memory, (), replay_safe=False, log=log, late=log.late, history=history
             )
         log.journal.append({"type": "end", "stop": ""})
         return commit.decisions

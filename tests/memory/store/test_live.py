@@ -22,6 +22,7 @@ from forked import wait_for
 from mpr.errors import InputError, StorageError
 from mpr.memory.store import chroma as tables
 from mpr.memory.store import folder, follower, server
+from mpr.memory.store.base import Live
 from mpr.memory.store.memory import RuleMemory
 
 from .test_store import NO_REFUNDS, contents, learned, memory_at, played
@@ -86,8 +87,8 @@ def test_live_readers_and_writers_hold_no_evidence_until_it_is_asked_for(shared_
     other.write(evidence=[("a", played("e1"))])
     before = live.current()
     other.write(evidence=[("a", played("e2"))])
-    live.write(evidence=[("a", played("e3"))], live=True)
-    assert live.current() is live.snapshot(live=True) is before
+    Live(live).write(evidence=[("a", played("e3"))])
+    assert live.current() is Live(live).snapshot() is before
     other.approve("a")
     other.write(evidence=[("a", played("e4"))])
     assert live.current().rules["a"].approved and len(live.current().evidence("a")) == 1
@@ -100,7 +101,7 @@ def test_any_mix_of_live_and_full_reads_ends_with_the_whole_memory(remote, monke
     random, reader, writer = Random(0), remote(), remote()
     for number in range(60):
         rules = [learned(f"r{number}")] if not number or random.random() < 0.2 else []
-        random.choice([reader, writer]).write(rules, [("r0", played(f"e{number}"))], live=True)
+        Live(random.choice([reader, writer])).write(rules, [("r0", played(f"e{number}"))])
         if random.random() < 0.3:
             assert reader.current().rules_version == remote().snapshot().rules_version
         if random.random() < 0.2:
@@ -234,7 +235,7 @@ def test_a_backlog_of_notes_is_stored_in_small_writes(remote, tmp_path, monkeypa
     monkeypatch.setattr(memory._folding, "schedule", lambda: None)
     for number in range(60):
         memory.note([("a", played(f"e{number}"))])
-    memory.write([learned("b")], live=True)
+    Live(memory).write([learned("b")])
     memory._replica.fold()
     assert [len(batch.evidence) for batch in remote()._log() if batch.evidence] == [25, 25, 10]
 
