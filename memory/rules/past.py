@@ -92,6 +92,26 @@ class Entry:
         return frozenset(self.phrase.split())
 
 
+class Past(list[Entry]):
+    """Entries, also sorted by kind. It goes on from an `earlier` one without looking at that one's
+    entries again, so a long thread costs a call little more than a short one. Do not change it."""
+
+    def __init__(self, entries: Iterable[Entry] = (), earlier: "Past | None" = None) -> None:
+        new = list(entries)
+        super().__init__(earlier + new if earlier else new)
+        self.worked: list[Entry] = [entry for entry in new if entry.worked]
+        self.said: dict[str, list[Entry]] = {
+            by: [entry for entry in new if entry.by == by] for by in ("user", "agent", "system")
+        }
+        self.kept: set[Entry] = kept(new)
+        self._chars: int = sum(len(entry.text or "") for entry in new if entry.call)
+        if earlier:
+            self.worked = earlier.worked + self.worked
+            self.said = {by: earlier.said[by] + said for by, said in self.said.items()}
+            self._chars += earlier._chars
+            self.kept = earlier.kept | self.kept if self._chars <= KEPT_CHARS else kept(self)
+
+
 def parsed(text: str) -> Any:
     """A result as data if it is JSON, else as text. MCP servers send a list as several objects
     in a row."""

@@ -7,7 +7,7 @@ from itertools import takewhile
 from typing import Any
 
 from mpr.conversations.model import Conversation, ToolCall
-from mpr.memory.rules.past import Entry, handled, kept, record_of, sources_of
+from mpr.memory.rules.past import Entry, Past, handled, record_of, sources_of
 from mpr.memory.rules.words import mentions, words_of
 from mpr.records import Json
 from mpr.syntax import kind_of, tool_action
@@ -64,40 +64,30 @@ class Scene:
     def _fact(self, name: str, make: Callable[["Scene"], Any]) -> Any:
         return self._given[name] if name in self._given else make(self)
 
+    @cached_property
+    def _sorted(self) -> Past:
+        return self.past if isinstance(self.past, Past) else Past(self.past)
+
     def _texts(self, by: str) -> list[str]:
-        return [entry.text or "" for entry in self.past if entry.by == by]
-
-    @cached_property
-    def _ran(self) -> list[Entry]:
-        return [entry for entry in self.past if entry.call]
-
-    @cached_property
-    def _worked(self) -> list[Entry]:
-        return [entry for entry in self._ran if entry.worked]
-
-    @cached_property
-    def _done(self) -> list[ToolCall]:
-        return [entry.call for entry in self._worked if entry.call]
+        return [entry.text or "" for entry in self._sorted.said[by]]
 
     @cached_property
     def _tried(self) -> list[ToolCall]:
         """A call that failed is forgotten once the user has spoken again."""
-        since = set(takewhile(lambda entry: entry.by != "user", reversed(self.past)))
-        return [e.call for e in self._ran if e.call and (e.worked or e in since)]
-
-    @cached_property
-    def _kept(self) -> set[Entry]:
-        return kept(self._ran)
+        since = list(takewhile(lambda entry: entry.by != "user", reversed(self.past)))
+        worked = self._sorted.worked
+        before = worked[: len(worked) - sum(entry.worked for entry in since)]
+        return [entry.call for entry in (*before, *reversed(since)) if entry.call]
 
     def _observation(self) -> str | None:
         latest = next((entry for entry in reversed(self.past) if entry.call), None)
-        if latest is not None and latest not in self._kept:
+        if latest is not None and latest not in self._sorted.kept:
             raise KeyError("observation")
         return latest.text if latest else ""
 
     def _history(self) -> list[Json]:
-        known = self._kept
-        return [entry.item if entry in known else entry.bare_item for entry in self._worked]
+        known = self._sorted.kept
+        return [entry.item if entry in known else entry.bare_item for entry in self._sorted.worked]
 
     def _now(self) -> datetime:
         if self._time is None:
@@ -106,18 +96,16 @@ class Scene:
         return now if now.tzinfo else now.replace(tzinfo=UTC)
 
     def _about(self, name: str) -> Any:
-        found = record_of(name, self.call["args"][name], self._worked, self._kept)
+        found = record_of(name, self.call["args"][name], self._sorted.worked, self._sorted.kept)
         if found is None:
             raise KeyError(name)
         return found
 
     def _sources(self, name: str) -> list[str]:
         # An error that repeats a made-up id must not pass for its source.
-        texts = {
-            "user": [entry for entry in self.past if entry.by == "user"],
-            "tool": [entry for entry in self._worked if entry in self._kept],
-            "system": [entry for entry in self.past if entry.by == "system"],
-        }
+        past = self._sorted
+        results = list(filter(past.kept.__contains__, past.worked))
+        texts = {"user": past.said["user"], "tool": results, "system": past.said["system"]}
         return sources_of(self.call["args"][name], texts)
 
     def _repeats(self) -> int:
@@ -139,7 +127,7 @@ _ACTION: dict[str, Callable[[Scene], Any]] = {
     "named": Scene._named,
     "repeats": Scene._repeats,
     "recent": lambda s: s.facts["action"]["repeats"] > 0,
-    "handled": lambda s: handled(s.call, s._worked),
+    "handled": lambda s: handled(s.call, s._sorted.worked),
     "seen": lambda s: (),
     "leads": lambda s: (),
 }
@@ -152,7 +140,7 @@ _FACTS: dict[str, Callable[[Scene], Any]] = {
     "observation": Scene._observation,
     "step": lambda s: len(s._tried),
     "last": lambda s: s._tried[-1]["name"] if s._tried else "",
-    "done": lambda s: [call["name"] for call in s._done],
+    "done": lambda s: [entry.call["name"] for entry in s._sorted.worked if entry.call],
     "history": Scene._history,
     "now": Scene._now,
     "context": lambda s: s.call["context"],

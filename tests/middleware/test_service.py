@@ -102,6 +102,8 @@ def test_a_conversation_sent_again_is_recorded_once_and_judged_as_it_now_stands(
 
 def test_a_reading_is_reused_only_while_it_is_right():
     read, messages = Reader(begins_with_error), []
+    schema = {"type": "object", "properties": {"note": {"type": "string", "default": "none"}}}
+    tools = {"refund": {"description": "", "parameters": schema}}
     for n in range(20):
         call = {"name": "refund", "args": {"order": n}, "id": f"c{n}"}
         for message in (
@@ -111,6 +113,8 @@ def test_a_reading_is_reused_only_while_it_is_right():
         ):
             messages.append(message)
             assert read(messages) == events_in(messages, begins_with_error)
+            assert read(messages, tools) == events_in(messages, begins_with_error, tools)
+    assert read(messages, tools)[1]["args"] == {"order": 0, "note": "none"}
     assert read(messages)[1] is read(messages)[1]
     messages[2].content = "Error: it was not paid."
     assert read(messages)[1]["status"] == "failed"

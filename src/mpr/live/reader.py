@@ -21,7 +21,10 @@ class _Reading(NamedTuple):
     fields: list[Json]
     """Of each message, as they were when it was read."""
     tools: Mapping[str, Tool]
-    events: list[Event]
+    plain: list[Event]
+    fitted: list[Event]
+    """With each call's arguments as its tool takes them. A turn asks for both lists and compares
+    them, which is quick since they share what is equal."""
 
 
 class Reader:
@@ -30,7 +33,7 @@ class Reader:
 
     def __init__(self, failed: FailureTest) -> None:
         self._failed = failed
-        self._readings: LRUCache[tuple[str | None, bool], _Reading] = LRUCache(READINGS_KEPT)
+        self._readings: LRUCache[str | None, _Reading] = LRUCache(READINGS_KEPT)
         self._lock = threading.Lock()
         renew_after_fork(self)
 
@@ -40,21 +43,28 @@ class Reader:
         """The events may be shared, so do not change one."""
         if len(messages) <= SHORT:
             return events_in(messages, self._failed, tools)
-        key, fields = (messages[0].id, bool(tools)), list(map(vars, messages))
+        key, fields = messages[0].id, list(map(vars, messages))
         with self._lock:
             old = self._readings.get(key)
-        if old is None or old.tools != tools or old.fields != fields[: len(old.fields)]:
-            old = _Reading([], tools, [])
+        if old is None or (tools and tools != old.tools) or old.fields != fields[: len(old.fields)]:
+            old = _Reading([], tools, [], [])
         rest = messages[len(old.fields) :]
         if not all(message.id for message in rest):
             return events_in(messages, self._failed, tools)
-        new = events_in(rest, self._failed, tools)
+        reading = self._extended(old, rest) if rest else old
         # A later message may answer a call that is still open.
-        if all(call["result"] is not None for call in calls_in(new)):
-            copies = [dict(vars(message)) for message in rest]
+        if all(call["result"] is not None for call in calls_in(reading.plain[len(old.plain) :])):
             with self._lock:
-                self._readings[key] = _Reading(old.fields + copies, tools, old.events + new)
-        return old.events + new
+                self._readings[key] = reading
+        return list(reading.fitted if tools else reading.plain)
+
+    def _extended(self, old: _Reading, messages: Sequence[AnyMessage]) -> _Reading:
+        plain = fitted = events_in(messages, self._failed)
+        if old.tools:
+            both = zip(plain, events_in(messages, self._failed, old.tools), strict=True)
+            fitted = [a if a == b else b for a, b in both]
+        fields = [dict(vars(message)) for message in messages]
+        return _Reading(old.fields + fields, old.tools, old.plain + plain, old.fitted + fitted)
 
     def forget(self) -> None:
         with self._lock:

@@ -15,7 +15,7 @@ from mpr.conversations.model import RAN, Event, Tool, ToolCall
 from mpr.conversations.values import dump
 from mpr.forks import renew_after_fork
 from mpr.live.state import State, Thread, Turn
-from mpr.memory.rules.past import KEPT_CHARS, Entry, kept
+from mpr.memory.rules.past import KEPT_CHARS, Entry, Past, kept
 from mpr.memory.rules.scene import Scene
 from mpr.rule import digest
 
@@ -29,14 +29,14 @@ class _Opening(NamedTuple):
     """The events that came in with a turn's input, before its request."""
 
     events: list[Event]
-    entries: list[Entry]
+    entries: Past
     prints: list[tuple[int, str]]
     texts: list[str]
     chars: int
     """These two are as in a `Thread`."""
 
 
-_NO_OPENING = _Opening([], [], [], [], 0)
+_NO_OPENING = _Opening([], Past(), [], [], 0)
 
 
 class Threads:
@@ -49,17 +49,18 @@ class Threads:
     def after_fork(self) -> None:
         """The caches go too, since another thread may have been half-way through a change."""
         self._lock = threading.Lock()
-        self._entries: LRUCache[str, tuple[Entry, ...]] = LRUCache(THREADS_KEPT)
+        self._entries: LRUCache[str, Past] = LRUCache(THREADS_KEPT)
         self._endings: LRUCache[tuple[str, str], str] = LRUCache(ENDINGS_KEPT)
         self._openings: LRUCache[tuple[str, object], _Opening] = LRUCache(THREADS_KEPT)
         self._scenes: LRUCache[tuple[str, str | None], Scene] = LRUCache(SCENES_KEPT)
         self._broken: LRUCache[str, Path] = LRUCache(1024)
         self._tools: tuple[Mapping[str, Tool], str] = {}, digest({})
 
-    def entries(self, thread: Thread | None, turn: Turn) -> list[Entry]:
+    def entries(self, thread: Thread | None, turn: Turn) -> Past:
         """The whole conversation, which ends with the turn's events."""
         opening = self._opening(turn).entries
-        return [*self._past(thread), *opening, *map(Entry, turn["events"][len(opening) :])]
+        own = map(Entry, turn["events"][len(opening) :])
+        return Past([*opening, *own], self._past(thread)) if thread else Past(own, opening)
 
     def scene(self, state: State, turn: Turn, call: ToolCall, alone: bool) -> Scene:
         """For a call that is about to run. If no other runs beside it, these are its facts for
@@ -105,7 +106,7 @@ class Threads:
         prints = _fingerprints(old.prints[-1][1] if old.prints else "", new, len(old.events))
         opening = _Opening(
             events,
-            [*old.entries, *map(Entry, new)],
+            Past(map(Entry, new), old.entries),
             [*old.prints, *prints],
             [*old.texts, dump(_for_rules(new)).decode()],
             old.chars + _chars(new),
@@ -114,13 +115,11 @@ class Threads:
             self._openings[key] = opening
         return opening
 
-    def _past(self, thread: Thread | None) -> tuple[Entry, ...]:
-        if not thread:
-            return ()
+    def _past(self, thread: Thread) -> Past:
         with self._lock:
             if (entries := self._entries.get(thread["key"])) is None:
                 events = (event for text in thread["turns"] for event in json.loads(text))
-                entries = self._entries[thread["key"]] = tuple(map(Entry, events))
+                entries = self._entries[thread["key"]] = Past(map(Entry, events))
             return entries
 
     def already_recorded(self, state: State, turn: Turn) -> tuple[str | None, int]:
@@ -165,7 +164,7 @@ class Threads:
             if thread["chars"] > KEPT_CHARS * 1.25:
                 return _compacted(thread)
             if known is not None:
-                self._entries[thread["key"]] = (*known, *map(Entry, events))
+                self._entries[thread["key"]] = Past(map(Entry, events), known)
         return thread
 
     def digest_of(self, tools: Mapping[str, Tool]) -> str:
