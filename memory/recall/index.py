@@ -61,7 +61,7 @@ class Index:
     def overlaps(self, text: str) -> Vector:
         """The rarity of the words that each rule shares with a text, damped for long rules."""
         scores = np.zeros(len(self.rules), dtype=np.float32)
-        for stem in sorted(_stems(text) - _stems(_FILLER)):
+        for stem in sorted(_stems_of(text) - _stems(_FILLER)):
             if (rows := self._postings.get(stem)) is not None:
                 # 1 for a word that only one rule has, whatever the size of the memory.
                 scores[rows] += 1 - math.log(len(rows)) / math.log(len(self.active) + 1)
@@ -108,9 +108,12 @@ def best(scores: Vector, rows: Rows, k: int) -> list[tuple[int, float]]:
     return sorted(pairs, key=itemgetter(1), reverse=True)[:k]
 
 
-@lru_cache(maxsize=16_384)
-def _stems(text: str) -> frozenset[str]:
+def _stems_of(text: str) -> frozenset[str]:
     return frozenset(map(_stem, re.findall(r"[^\W\d_]+", text.lower())))
+
+
+# For rules, which each new index reads again. A service's queries would only fill it.
+_stems = lru_cache(maxsize=16_384)(_stems_of)
 
 
 @lru_cache(maxsize=16_384)

@@ -256,5 +256,7 @@ def test_the_viewers_open_a_recorded_turn(tmp_path, evaluator):
     shop = Shop(tmp_path, LIMIT, evaluator=evaluator)
     folder = shop.rules.conversation(shop.run(refund(900), refund(5))["mpr_run_id"])
     assert ("lost" if evaluator else "unjudged") in mpr("show", folder)
+    [rule] = shop.rules.memory().rules()
+    assert "lost in this run alone" in mpr("show", folder, "--rule", rule.id)
     mpr("report", folder, "--out", tmp_path / "report.html")
     assert LIMIT.text in (tmp_path / "report.html").read_text()

@@ -48,6 +48,8 @@ class RuleView:
     """By number, each with where in the run it appeared."""
     record: list[tuple[int, int]] = field(default_factory=list)
     """Wins and losses when the run first met it, and after each episode that counted."""
+    from_zero: bool = False
+    """The run holds no earlier counts, as a recorded turn does not."""
 
     @property
     def rule(self) -> StoredRule:
@@ -75,7 +77,8 @@ class RuleView:
         yield line("status", rule.status + approved, STATUS_TONES[rule.status])
         origin = f", from {', '.join(rule.origin)}" if rule.origin else ""
         yield line("origin", SOURCES[rule.source] + origin)
-        yield line("confidence", f"{confidence[-1]:.2f} ({wins} won, {losses} lost)")
+        scope = " in this run alone" * self.from_zero
+        yield line("confidence", f"{confidence[-1]:.2f} ({wins} won, {losses} lost{scope})")
         if len(confidence) > 1:
             yield line(
                 "over time", f"{confidence[0]:.2f} {sparkline(confidence)} {confidence[-1]:.2f}"
@@ -98,8 +101,10 @@ def rule_views(run: Run) -> dict[str, RuleView]:
     views: dict[str, RuleView] = {}
     for event in run.events:
         where = f"after {event['key']}" if event["type"] == "commit" else "as the run found it"
-        for rule in map(StoredRule.model_validate, event.get("revisions", ())):
-            view = views.setdefault(rule.id, RuleView(record=[(rule.wins, rule.losses)]))
+        for saved in event.get("revisions", ()):
+            rule = StoredRule.model_validate(saved)
+            first = RuleView(record=[(rule.wins, rule.losses)], from_zero="wins" not in saved)
+            view = views.setdefault(rule.id, first)
             view.revisions.setdefault(rule.revision, (rule, where))
         for id_, evidence in event.get("evidence", ()):
             # As in the memory: an outcome counts once it is known, and if the rule was followed.

@@ -89,6 +89,8 @@ class Recorder:
         header = new_header(ENVIRONMENT, identity, memory_version=episode["memory"])
         ids = episode["rules"]
         used = [snapshot.as_json(id_) for id_ in ids if id_ in snapshot.rules] if snapshot else []
+        # A service does not read the evidence of other turns, so its counts say nothing.
+        used = [{k: v for k, v in rule.items() if k not in ("wins", "losses")} for rule in used]
         known = {"type": "rules", "version": episode["memory"], "revisions": used}
         if not again:
             write_run(path, header, known, episode)
