@@ -1,19 +1,27 @@
-"""What a rule memory in a folder costs a live request, with the default embedder.
+"""What a rule memory costs a live request, with the default embedder.
 
-python benchmarks/store.py [RULES]
+python benchmarks/store.py [RULES]         in a folder
+python benchmarks/store.py --writes 20000  on a server, after so many writes of evidence
 """
 
 import argparse
 import multiprocessing
+import sys
 import tempfile
 import time
 from collections.abc import Callable
 from multiprocessing.queues import SimpleQueue
 from multiprocessing.synchronize import Barrier
+from pathlib import Path
 from uuid import uuid4
 
+import psutil
+
 from mpr import RuleMemory
+from mpr.memory.store.snapshot import Batch
 from mpr.rule import Evidence, StoredRule
+
+sys.path.append(str(Path(__file__).parent.parent / "tests" / "support"))
 
 SECONDS = 6
 READS_A_TURN = 8
@@ -47,13 +55,38 @@ def judge(folder: str, spooled: bool, start: Barrier, counts: "SimpleQueue[int]"
     counts.put(turns)
 
 
+def filler(count: int) -> list[StoredRule]:
+    texts = (f"Check field {n} of the order before step {n % 17}." for n in range(count))
+    return [StoredRule(id=f"r{n}", text=text, status="advisory") for n, text in enumerate(texts)]
+
+
+def long_history(count: int, writes: int) -> None:
+    from chroma_server import ChromaServer
+
+    with tempfile.TemporaryDirectory() as folder:
+        server = ChromaServer(Path(folder) / "server")
+        server.start()
+        try:
+            writer, reader = (RuleMemory(server.url, spool=folder) for _ in range(2))
+            writer.write(filler(count))
+            replica = writer._replica
+            for done in range(0, writes, 500):  # Each is a record, as if written on its own.
+                page = [Batch(evidence=evidence()) for _ in range(min(500, writes - done))]
+                replica.place.write(replica._appending(page, {}, None), page, 0, patient=True)
+            for read in (reader.current, reader.current, reader.snapshot):
+                began, size = time.perf_counter(), psutil.Process().memory_info().rss
+                read()
+                more = (psutil.Process().memory_info().rss - size) / 1e6
+                print(f"{read.__name__}(): {time.perf_counter() - began:.3f} s, {more:+.0f} MB")
+        finally:
+            server.kill()
+
+
 def main(count: int) -> None:
     spawn = multiprocessing.get_context("spawn")
-    texts = (f"Check field {n} of the order before step {n % 17}." for n in range(count))
-    rules = [StoredRule(id=f"r{n}", text=text, status="advisory") for n, text in enumerate(texts)]
     with tempfile.TemporaryDirectory() as folder:
         memory = RuleMemory(folder)
-        memory.write(rules)
+        memory.write(filler(count))
         views = ["Refund order 7.", "look_up. The order is paid."]
         report("current(), unchanged", memory.current, 1000)
         report("recall, views cached", lambda: memory.current().relevant(views, 8), 200)
@@ -77,4 +110,6 @@ def main(count: int) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("rules", type=int, nargs="?", default=1000)
-    main(parser.parse_args().rules)
+    parser.add_argument("--writes", type=int)
+    options = parser.parse_args()
+    long_history(options.rules, options.writes) if options.writes else main(options.rules)
