@@ -173,7 +173,8 @@ class Store:
         with self._lock:
             if self._held or not self._replica:
                 return self._held or self._empty
-            return self._freeze(self._replica.refresh(live))
+            replica = self._replica
+            return self._freeze(replica.follow(patient=True) if live else replica.refresh())
 
     def _live(self, snapshot: Snapshot) -> Snapshot:
         if not self._serving and not self.frozen:

@@ -160,16 +160,17 @@ class Tables:
         skipped = () if live else islice(_ids(log, cursor.counted), cursor.records - cursor.counted)
         wanted = [id for id in skipped if id.endswith(_EVIDENCE_ONLY)]
         records, last = cursor.records, cursor.last
-        counted = cursor.counted if live else records
+        behind = live and cursor.counted < cursor.records
         for last in ids:
-            if not (live and last.endswith(_EVIDENCE_ONLY)):
-                wanted.append(last)
-                counted += counted == records
             records += 1
+            if live and last.endswith(_EVIDENCE_ONLY):
+                behind = True
+            else:
+                wanted.append(last)
         batches = list(self._batches(log, wanted))
         used = {text for batch in batches for rule in batch.revisions for text in rule.embedded}
         texts = [] if known is None else sorted(text for text in used if text not in known)
-        cursor = Cursor(cursor.generation, records, last, counted)
+        cursor = Cursor(cursor.generation, records, last, cursor.counted if behind else records)
         return Update(
             cursor, whole, embedder, batches, self._vectors(client, texts) if texts else {}
         )

@@ -122,8 +122,7 @@ class Follower(Worker[Future[None]]):
         began = time.perf_counter()
         self._reading = threading.get_ident(), began
         try:
-            if not self._replica.confirm():
-                self._replica.pull(patient=False)
+            self._replica.follow(patient=False)
             self._fault = None
         except Exception as error:
             # Not the error itself, whose traceback would keep a dropped memory's sockets open.

@@ -73,17 +73,14 @@ class Replica:
             self._read_at = began
         return unchanged
 
-    def pull(self, patient: bool = True, live: bool = True) -> None:
-        """A `live` read leaves evidence where it is, so a service does not grow with its turns."""
-        while not self._merge(partial(self.place.read, patient=patient), live):
-            pass
+    def follow(self, patient: bool) -> Snapshot:
+        """Every change to a rule. Evidence stays unread, so a service does not grow with it."""
+        if not self.confirm():
+            self._pull(patient, live=True)
+        return self.snapshot
 
-    def refresh(self, live: bool = False) -> Snapshot:
-        """Everything that was acknowledged, notes too. If `live`, evidence may lag."""
-        if live:
-            if not self.confirm():
-                self.pull()
-            return self.snapshot
+    def refresh(self) -> Snapshot:
+        """Everything that was acknowledged, notes too."""
         # The spool first: a note leaves it only once it is in Chroma.
         files = self.spool.files()
         notes = self._notes(files, self._state.noted)
@@ -91,7 +88,7 @@ class Replica:
         if cursor.counted == cursor.records and self.place.unchanged(cursor, rules_only=False):
             self._read_at = began
         else:
-            self.pull(live=False)
+            self._pull(patient=True, live=False)
         if notes:
             with self._merging:
                 state = self._state
@@ -111,7 +108,7 @@ class Replica:
             return self.place.write(work, batches, len(vectors), patient=True)
 
         if not self._merge(append, live):
-            self.pull(live=live)
+            self._pull(patient=True, live=live)
         _remove(notes)
 
     def fold(self) -> None:
@@ -119,15 +116,16 @@ class Replica:
         files = iter(self.spool.files())
         while page := list(islice(files, self.place.notes_a_write)):
             # A write makes a folder, so first see that this one is still there.
-            if (self.generation is None or self.place.local) and not self.confirm():
-                self.pull(patient=False)
+            if self.generation is None or self.place.local:
+                self.follow(patient=False)
             notes = self._due(page)
             if batch := _joined(notes):
                 work = self._appending([batch], {}, None)
                 try:
                     self.place.write(work, [batch], 0, patient=False)
                 except StorageError:
-                    self.pull(patient=False)  # After a purge, the next try then drops these.
+                    # After a purge, the next try then drops these.
+                    self._pull(patient=False, live=True)
                     raise
             _remove(notes)
 
@@ -164,6 +162,10 @@ class Replica:
             generation=self.generation,
             then=then,
         )
+
+    def _pull(self, patient: bool, live: bool) -> None:
+        while not self._merge(partial(self.place.read, patient=patient), live):
+            pass
 
     def _merge(self, fetch: Callable[[Work], Update], live: bool) -> bool:
         """False if another thread started the copy afresh meanwhile."""
