@@ -28,7 +28,7 @@ class Rule(BaseModel):
 
     text: str = Field(min_length=1, max_length=MAX_TEXT)
     effect: Effect = "advise"
-    action: str | None = Field(None, max_length=100, description="None applies to every action.")
+    action: str | None = Field(None, max_length=600, description="None applies to every action.")
     when: str | None = Field(None, description="A CEL condition. None is always true.")
     priority: int = Field(0, description="Among `prefer` rules, the highest that matches decides.")
 
@@ -36,6 +36,12 @@ class Rule(BaseModel):
     @classmethod
     def _trim(cls, value: Any) -> Any:
         return value.strip() if isinstance(value, str) else value
+
+    @field_validator("action", mode="before")
+    @classmethod
+    def _joined(cls, value: Any) -> Any:
+        several = isinstance(value, list | tuple) and value
+        return ", ".join(value) if several and all(isinstance(v, str) for v in value) else value
 
     @field_validator("action", "when")
     @classmethod
@@ -45,6 +51,11 @@ class Rule(BaseModel):
     @property
     def executable(self) -> bool:
         return self.effect != "advise"
+
+    @property
+    def actions(self) -> tuple[str, ...]:
+        """The names in `action`, which commas part. Empty for a rule on every action."""
+        return tuple(name.strip() for name in self.action.split(",")) if self.action else ()
 
 
 class Evidence(BaseModel):
@@ -170,6 +181,10 @@ class StoredRule(Rule):
     packs: tuple[str, ...] = Field((), exclude_if=not_, description="Set where they change.")
     resets: int = Field(0, exclude_if=not_, description="Approvals that rollbacks took back.")
     earned: bool = Field(False, exclude_if=not_, description="It passed its trial, in review mode.")
+    passage: str = Field("", exclude_if=not_, description="The policy's words that it is from.")
+    threads: tuple[str, ...] = Field(
+        (), exclude_if=not_, description="The only threads that are shown it. Empty for all."
+    )
     record: Record | None = Field(None, exclude_if=not_)
     blocks: tuple[Example, ...] = Field((), exclude_if=not_, description="Calls it must block.")
     allows: tuple[Example, ...] = Field((), exclude_if=not_, description="Calls it must allow.")

@@ -20,7 +20,7 @@ app = typer.Typer(
 app.command()(demo.demo)
 app.command()(play.train)
 app.command("eval")(play.evaluate)
-app.command()(learn.learn)
+app.add_typer(learn.app)
 app.add_typer(rules.app, name="rules")
 app.command()(feedback.feedback)
 app.add_typer(view.app)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
+from typer import Argument, Option, Typer
 
 from mpr.cli import options as o
 from mpr.cli.output import note, print_json, say
@@ -17,6 +17,8 @@ from mpr.text import one_line
 if TYPE_CHECKING:
     from mpr.memory.learning.reports import Estimate, Learned
 
+app = Typer()
+
 _LEFT_OUT = {
     "unjudged": "they have no verdict",
     "partial": "their earlier turns have expired",
@@ -25,6 +27,7 @@ _LEFT_OUT = {
 _SETTINGS = ("model", "base_url", "timeout", "max_tokens", "max_cost", "workers", "reply_cache")
 
 
+@app.command()
 def learn(
     logs: Annotated[list[Path], Argument(help="Files or folders of conversations.")],
     memory: o.Memory = None,

@@ -3,12 +3,9 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import cast
 
-from mpr.conversations.model import Conversation, Event, Said, Tool, ToolCall
+from mpr.conversations.model import REPLY, Conversation, Event, Said, Tool, ToolCall
 from mpr.records import Episode, Seen, Try
 from mpr.syntax import Action, syntax_of
-
-REPLY = "(reply)"
-"""The action of a recorded turn's last step. No tool can have this name."""
 
 
 class TurnEpisode(Episode):

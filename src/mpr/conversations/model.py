@@ -9,6 +9,9 @@ from typing_extensions import TypedDict
 from mpr.conversations.holds import held_by_text
 from mpr.records import Json, Rejection
 
+REPLY = "(reply)"
+"""The action of a rule on the agent's answer. A held answer is a call with this name and `text`."""
+
 Speaker = Literal["system", "user", "agent"]
 CallStatus = Literal["ok", "failed", "refused", "challenged", "postponed", "unanswered"]
 """Only `ok` and `failed` calls reached their tool. `unanswered`: no tool's result is known."""
@@ -24,6 +27,10 @@ class Said(TypedDict):
     text: str
     message: NotRequired[str]
     """The id of the message that held it."""
+    cut: NotRequired[bool]
+    """Some of it could not be read, or was not kept."""
+    shadow: NotRequired[list[str]]
+    """For a reply: the rules that only advise, and would have held it."""
 
 
 class ToolCall(TypedDict):
@@ -34,7 +41,11 @@ class ToolCall(TypedDict):
     """As the tool receives them, where that is known."""
     status: CallStatus
     result: str | None
-    """The answer's text. None: it was not kept, or never recorded."""
+    """What the tool returned: its text, or JSON for any other value. None: it is not known."""
+    cut: NotRequired[bool]
+    """Some of `result` could not be read, or was not kept, so rules cannot rely on it."""
+    cut_args: NotRequired[list[str]]
+    """The same, for these arguments. `*` stands for all of them."""
     message: NotRequired[str]
     """The id of the message that made the call. Calls that share one were made side by side."""
     time: NotRequired[str]
@@ -43,6 +54,12 @@ class ToolCall(TypedDict):
     """The host's own facts, as they were then."""
     rejection: NotRequired[Rejection]
     """Why it was refused or challenged."""
+    shadow: NotRequired[list[str]]
+    """The rules that only advise, and would have held it."""
+    running: NotRequired[list[str]]
+    """The earlier calls that had not ended when it was checked. Each may yet work or fail."""
+    parent: NotRequired[str]
+    """The call whose tool started the sub-agent that made this one."""
 
 
 Event = Said | ToolCall
@@ -70,6 +87,18 @@ class Conversation(TypedDict):
     """The verdict is about the events from this one on. Those before it are earlier turns."""
     partial: NotRequired[bool]
     """Some earlier turns have expired, so a rule would not see here what it saw at the time."""
+    judged_by: NotRequired[Literal["person", "evaluator", "model"]]
+    """Left out for a verdict that came with a log."""
+    blamed: NotRequired[str]
+    """The id of the call that the verdict blames."""
+    thread: NotRequired[str]
+    """The host's id for the thread. Only a digest of it is stored."""
+    recalled: NotRequired[list[str]]
+    """The rules that were in the prompt."""
+    held_out: NotRequired[bool]
+    """It went without advice and challenges, for comparison."""
+    stop: NotRequired[str]
+    """Why it broke off, if it did."""
 
 
 def begins_with_error(tool: str, result: str) -> bool:

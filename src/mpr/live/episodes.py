@@ -3,8 +3,7 @@
 import time
 from collections.abc import Mapping, Sequence
 
-from mpr.conversations.episodes import REPLY
-from mpr.conversations.model import Event, Tool
+from mpr.conversations.model import REPLY, Event, Tool
 from mpr.conversations.redaction import MAX_TEXT
 from mpr.live.state import Turn
 from mpr.memory.learning.signals import signals_of
