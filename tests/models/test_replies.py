@@ -3,8 +3,9 @@ import json
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from langchain_core.messages import AIMessage
 
-from mpr.models.replies import read_action, read_json
+from mpr.models.replies import call_as_text, incomplete, read_action, read_json
 from mpr.syntax import Syntax, tool_action
 
 GAME = Syntax(
@@ -129,3 +130,74 @@ def test_the_longest_repetitive_reply_is_read_without_stalling(piece):
     assert read_json(reply) in (None, {})
     for syntax in (GAME, FREE):
         assert len(read_action(reply, syntax).thought) <= len(reply)
+
+
+@pytest.mark.parametrize(
+    ("metadata", "why"),
+    [
+        ({}, None),
+        ({"finish_reason": None, "status": 200}, None),
+        ({"finish_reason": "stopstop"}, None),
+        ({"finish_reason": "stop", "stop_reason": "\nObservation"}, None),
+        ({"finish_reason": "tool_calls", "stop_reason": 128008}, None),
+        ({"finish_reason": "STOP", "prompt_feedback": {"block_reason": 0}}, None),
+        ({"stop_reason": "end_turn"}, None),
+        ({"stopReason": "tool_use"}, None),
+        ({"status": "completed"}, None),
+        ({"finish_reason": "length"}, "cut short"),
+        ({"stop_reason": "model_context_window_exceeded"}, "cut short"),
+        ({"done_reason": "length"}, "cut short"),
+        ({"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}, "cut"),
+        ({"status": "incomplete", "incomplete_details": {"reason": "content_filter"}}, "filtered"),
+        ({"stop_reason": "refusal"}, "filtered"),
+        ({"stopReason": "guardrail_intervened"}, "filtered"),
+        ({"finish_reason": "SPII"}, "filtered"),
+        ({"prompt_feedback": {"block_reason": "OTHER"}}, "filtered"),
+        ({"finish_reason": "error"}, "gave up"),
+        ({"finish_reason": "MALFORMED_FUNCTION_CALL"}, "gave up"),
+        ({"finish_reason": "something_new"}, "something_new"),
+        ({"status": "failed"}, "gave up"),
+    ],
+)
+def test_only_an_ordinary_ending_makes_a_whole_reply(metadata, why):
+    found = incomplete(AIMessage("Never refund", response_metadata=metadata))
+    assert found is None if why is None else why in found
+
+
+def test_a_refusal_field_is_no_answer():
+    assert "filtered" in incomplete(AIMessage("", additional_kwargs={"refusal": "I cannot."}))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"name": "refund", "arguments": {"order": 7}}',
+        "I will do that.\n```json\n{'arguments': {'order': 7}, 'name': 'refund'}\n```",
+        '<tool_call>\n{"name": "refund", "argu',
+        '{"name": "refund"}',
+        '{"refund": {"order": 7}}',
+        'refund(order=7, reason="late")',
+        "[refund(7)]",
+        'Action: refund {"order": 7}',
+        "Action: refund\nAction Input: 7",
+        '<refund order="7"/>',
+    ],
+)
+def test_a_call_that_is_written_out_is_noticed(text):
+    assert call_as_text(text, ["look_up", "refund"])
+    assert not call_as_text(text, [])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Your refund (60 euros) is on its way.",
+        "refund (60 euros): done",
+        "I called refund(order=7), and it worked.",
+        '{"name": "Ada", "arguments": 3}',
+        '{"action": "refund", "status": "done"}',
+        "<think>\nrefund(order=7)\n</think>\nIt is refunded.",
+    ],
+)
+def test_an_answer_that_mentions_a_tool_is_an_answer(text):
+    assert not call_as_text(text, ["look_up", "refund"])

@@ -1,13 +1,34 @@
-"""Reading an action, or a JSON object, from what a chat model wrote."""
+"""Reading a model's reply: whether it is whole, and the action, JSON or tool call in its text."""
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mpr.syntax import Syntax, tool_action
+
+if TYPE_CHECKING:
+    from langchain_core.messages import AIMessage
+
+CUT_SHORT = "the reply was cut short at its token limit"
+
+# Providers keep adding ways to fail, so it is the ordinary endings that are listed.
+# Joining a stream's chunks can repeat an ending, as in "stopstop".
+_FINISHED = re.compile(
+    r"(stop(ped|_?sequence|_token|_word)?|end(_?turn|_of_turn|_sequence)?|eo[st](_token)?"
+    r"|(tool|function)[_-]?(calls?|use)|completed?|finish(ed)?|done|normal|success|ok"
+    r"|(finish_reason_)?unspecified|unknown|none|null)*"
+)
+_AT_LIMIT = re.compile(r"length|max_?(output_)?tokens|context_window|(token|error)_limit")
+_FILTERED = re.compile(
+    r"filter|refus|safety|guardrail|prohibited|block|spii|recitation|toxic|sensitive|armor"
+)
+_ENDING_KEYS = ("finish_reason", "finishReason", "stop_reason", "stopReason", "done_reason")
+_CALL_MARKUP = re.compile(
+    r"<\|?(tool_calls?|function_calls?|python_tag)\|?>|<function=|<invoke name=|\[TOOL_CALLS\]"
+)
 
 # Templates match by backtracking, so only short lines are tried against them.
 MAX_COMMAND_CHARS = 300
@@ -37,6 +58,63 @@ class Reading:
     action: str | None
     """In canonical wording. None: the reply holds no action."""
     thought: str
+
+
+def incomplete(message: "AIMessage") -> str | None:
+    """Why a reply is not whole, as a clause: it was filtered, cut short or failed. Else None."""
+    metadata = message.response_metadata
+    endings = [metadata.get(key) for key in _ENDING_KEYS]
+    if metadata.get("status") in ("incomplete", "failed", "cancelled"):  # OpenAI's Responses API
+        endings += [(metadata.get("incomplete_details") or {}).get("reason"), metadata["status"]]
+    if metadata.get("is_blocked") or (metadata.get("prompt_feedback") or {}).get("block_reason"):
+        endings.append("blocked")
+    blocks = [block for block in message.content if isinstance(block, dict)]
+    if message.additional_kwargs.get("refusal") or any(b.get("type") == "refusal" for b in blocks):
+        endings.append("refusal")
+    if metadata.get("done") is False:  # Ollama
+        endings.append("unfinished")
+    # Beside a finish_reason, vLLM's stop_reason is the token or the text that ended the reply.
+    if metadata.get("finish_reason") == "stop":
+        endings.remove(metadata.get("stop_reason"))
+    named = (each.lower().rpartition(".")[2] for each in endings if isinstance(each, str))
+    ending = next((each[:60] for each in named if not _FINISHED.fullmatch(each)), None)
+    if ending is None:
+        return None
+    if _AT_LIMIT.search(ending):
+        return CUT_SHORT
+    if _FILTERED.search(ending):
+        return f"the provider filtered the reply ({ending})"
+    return f"the server gave up on its reply ({ending})"
+
+
+def call_as_text(text: str, tool_names: Collection[str]) -> bool:
+    """Whether a reply is a call of one of these tools, written out where it had to be made.
+
+    Prose that only mentions a tool is not, even with its arguments in the middle of a sentence.
+    """
+    if not tool_names:
+        return False
+    text = _split_thinking(text)[1]
+    name = rf"(?:functions\.)?(?:{'|'.join(map(re.escape, tool_names))})"
+    label = r"name|tool|tool_name|function|function_name|action|recipient_name"
+    named = rf"""["']?\b(?:{label})["']?\s{{0,9}}:\s{{0,9}}["']{name}["']"""
+    arguments = r"""["']?\b(?:arguments|args|parameters|(?:action_|tool_)?input)["']?\s{0,9}:"""
+    line = rf"^{_MARKS}(?:(?i:action|call|calling|tool(?: call)?)[*:` ]{{1,6}})?\[?"
+    forms = (
+        # An object that names the tool and nothing else, or has it as its key.
+        rf"\{{\s{{0,40}}{named}\s{{0,40}}\}}",
+        rf"""{line}\{{\s{{0,40}}["']{name}["']\s{{0,9}}:\s{{0,9}}\{{""",
+        # A line that starts with `name(key=`, `name("`, `name {`, or is `name()` or `name(7)`.
+        rf"""{line}{name}(?:\(\s{{0,40}}(?:\w+ ?[=:]|["'{{])|[: ]{{0,3}}\{{)""",
+        rf"{line}{name}\([\w., -]{{0,200}}\)[\]`;. ]{{0,4}}$",
+        rf"^{_MARKS}Action[*: ]{{1,6}}{name}\s{{1,9}}{_MARKS}Action Input",
+        rf"<{name}[ />]",
+    )
+    return bool(
+        _CALL_MARKUP.search(text)
+        or (re.search(named, text) and re.search(arguments, text))
+        or any(re.search(form, text, re.MULTILINE) for form in forms)
+    )
 
 
 def read_action(reply: str, syntax: Syntax, offered: Sequence[str] | None = None) -> Reading:
