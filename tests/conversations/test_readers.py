@@ -116,7 +116,7 @@ def test_a_list_that_was_cut_short_gives_what_it_holds(save):
 def test_a_result_too_deep_to_write_out_is_a_problem(save):
     deep = '{"messages": [{"role": "tool", "content": ' + "[" * 1000 + "]" * 1000 + "}]}"
     logs = read_logs(save(lines(run(), deep.replace("{", '{"id": "deep", ', 1))))
-    assert list(verdicts(logs)) == ["a"] and "deeply" in logs.problems[0].what
+    assert list(logs)[1]["events"][0]["cut"] and logs.problem_count == 1
 
 
 def test_problems_are_bounded_and_all_counted():

@@ -37,7 +37,7 @@ OBJECTS = [
     HumanMessage("Refund 7."),
     asks(("a", "find", {"order": 7}), ("b", "refund", {}), text="Looking."),
     ToolMessage("Error: no", tool_call_id="b"),
-    ToolMessage([{"type": "text", "text": "pa"}, {"type": "text", "text": "id"}], tool_call_id="a"),
+    ToolMessage([{"type": "text", "text": "paid"}], tool_call_id="a"),
     AIMessage("Done."),
 ]
 EXPECTED = [
@@ -176,3 +176,34 @@ def test_a_damaged_message_is_read_or_named(message, key, value):
         assert json.dumps(events_of([message | {key: value}]), ensure_ascii=False).encode()
     except InputError as error:
         assert str(error).startswith("Message 1: ")
+
+
+def test_the_guards_note_outranks_the_message():
+    inner = {"id": "s", "name": "refund", "args": {}, "status": "ok", "result": "Paid."}
+    note = {"status": "ok", "args": {"n": 5}, "result": "Error: x", "cut": True, "calls": [inner]}
+    answer = ToolMessage("Trimmed.", tool_call_id="a", response_metadata={"mpr": note})
+    outer, sub, later = events_of([asks(("a", "task", {"n": 9}), ("b", "find", {})), answer])
+    assert told([outer]) == [("a", "task", {"n": 5}, "ok", "Error: x")] and outer["cut"]
+    assert (sub["name"], sub["parent"], later["name"]) == ("refund", "a", "find")
+
+
+def test_a_reply_that_was_sent_back_is_a_held_call():
+    note = {"status": "refused", "name": "(reply)", "args": {"text": "Done."}, "rule": "r1"}
+    back = HumanMessage("Tell the manager.", id="h", response_metadata={"mpr": note})
+    (call,) = events_of([AIMessage("Done."), back])
+    assert told([call]) == [("h", "(reply)", {"text": "Done."}, "refused", "Tell the manager.")]
+    assert call["rejection"]["rule"] == "r1"
+
+
+def test_what_is_not_understood_is_marked_and_reported():
+    reported = []
+    said, call = events_of(
+        [
+            {"role": "user", "content": [{"type": "hologram"}, {"type": "text", "text": "Hi."}]},
+            ToolMessage("Paid.", tool_call_id="trimmed", name="refund"),
+        ],
+        report=lambda what, fix: reported.append(what),
+    )
+    assert (said["text"], said["cut"]) == ("Hi.", True)
+    assert (call["name"], call["status"], call["cut_args"]) == ("refund", "ok", ["*"])
+    assert len(reported) == 2 and "hologram" in reported[0]

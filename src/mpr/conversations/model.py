@@ -2,7 +2,7 @@
 framework. Live turns, the chat graph and imported logs all produce it."""
 
 from collections.abc import Callable
-from typing import Literal, NotRequired
+from typing import Any, Literal, NotRequired
 
 from typing_extensions import TypedDict
 
@@ -69,6 +69,10 @@ class Tool(TypedDict):
     description: str
     parameters: Json
     """A JSON schema of the arguments, as rules see them."""
+    returns: NotRequired[Json]
+    """A JSON schema of its result."""
+    example: NotRequired[Any]
+    """A result that it might give."""
 
 
 class Conversation(TypedDict):
@@ -102,8 +106,10 @@ class Conversation(TypedDict):
 
 
 def begins_with_error(tool: str, result: str) -> bool:
-    """The default `FailureTest`."""
-    return result[:200].lstrip().startswith("Error")
+    """Superseded: pass `failed=None`."""
+    from mpr.conversations.results import reports_failure, result_value
+
+    return reports_failure(result_value(result), {})
 
 
 def calls_in(events: list[Event]) -> list[ToolCall]:

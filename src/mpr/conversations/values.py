@@ -1,17 +1,22 @@
-"""Any Python value as JSON that a condition can read, and that every store can hold."""
+"""Any Python value, or Python's text for one, as JSON that a condition can read and that every
+store can hold."""
 
+import hmac
 import json
 import math
 import re
+import secrets
 import sys
 from collections import deque
 from collections.abc import Iterator, Mapping, Set
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
+from datetime import UTC, date, datetime, time, timedelta, timezone
 from decimal import Decimal
 from enum import Enum
 from numbers import Real
 from typing import Any
+from zoneinfo import ZoneInfo
 
 import orjson
 from pydantic import BaseModel, RootModel
@@ -25,6 +30,7 @@ MAX_DEPTH = 64
 MAX_VALUES = 1_000_000
 TOO_DEEP = f"The arguments are nested over {MAX_DEPTH} levels deep. Send flatter ones."
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_MASK_KEY = secrets.token_bytes(16)
 
 
 class Uncheckable(InputError):
@@ -41,6 +47,15 @@ def plain(value: Any) -> Any:
         raise Uncheckable(
             f"An argument could not be read ({type(error).__name__}). Check its type and items."
         ) from error
+
+
+def plain_result(value: Any) -> Any:
+    """As `plain`, for what a tool returned: a secret stays masked, and NaN is null. Raises
+    `ValueError` for what cannot be read, or not without using it up."""
+    try:
+        return _ResultCopier().copy(value, 0)
+    except Exception as error:
+        raise ValueError(f"It could not be read ({type(error).__name__}).") from error
 
 
 def plain_default(value: Any) -> Any:
@@ -117,6 +132,19 @@ class _Copier:
         return copied
 
 
+class _ResultCopier(_Copier):
+    def copy(self, value: Any, depth: int) -> Any:
+        if isinstance(value, Iterator):
+            raise ValueError("Its items are for the tool's caller.")
+        if isinstance(value, float | Decimal) and math.isnan(value):
+            return None
+        if hasattr(value, "get_secret_value"):
+            # Keyed, since a short secret could be guessed from a plain digest.
+            digest = hmac.new(_MASK_KEY, repr(value.get_secret_value()).encode(), "sha256")
+            return f"**********{digest.hexdigest()[:12]}"
+        return super().copy(value, depth)
+
+
 def _finite(number: Real | Decimal | float) -> float:
     try:
         value = float(number)
@@ -157,3 +185,128 @@ def _simpler(value: Any) -> Any:
     names = [*getattr(value, "__dict__", ()), *getattr(value, "__slots__", ())]
     public = {name: getattr(value, name, None) for name in names if not name.startswith("_")}
     return public or repr(value)
+
+
+def parse_python(text: str) -> Any:
+    """The value for which Python or pydantic printed this text, which is all that a framework
+    keeps of a result that is not JSON. Nothing is evaluated. Raises `ValueError`."""
+    try:
+        return plain_result(_PythonText(text).read())
+    except (TypeError, LookupError, ArithmeticError, RecursionError, OSError) as error:
+        raise ValueError("This is not Python's text for a value.") from error
+
+
+_ESCAPE = r"""\\(?:[\\'"nrt]|x[0-9a-f]{2}|u[0-9a-f]{4}|U[0-9a-f]{8})"""
+_TOKEN = re.compile(
+    rf"""\s*(?:
+        b?(?P<text>'(?:[^'\\\n]++|{_ESCAPE})*+'|"(?:[^"\\\n]++|{_ESCAPE})*+")
+        | (?P<number>-?(?:\d+\.?\d*(?:e[+-]?\d+)?|inf\b))
+        | (?P<class><class\ '[\w.<>]+'>)
+        | (?P<enum><\w+\.[\w|]+:)
+        | (?P<field>[^\W\d]\w*)=
+        | (?P<name>[^\W\d](?:[\w.]|<locals>)*)
+        | (?P<mark>.|\Z)
+    )""",
+    re.VERBOSE,
+)
+_CONSTANTS = {
+    **dict.fromkeys(("None", "nan", "NaT")),
+    **dict.fromkeys(("True", "True_"), True),
+    **dict.fromkeys(("False", "False_"), False),
+    **dict.fromkeys(("utc", "UTC"), UTC),
+}
+_CLASSES: dict[str, Any] = {
+    **{kind.__name__: kind for kind in (datetime, date, time, timedelta, timezone, Decimal)},
+    **dict.fromkeys(("set", "frozenset"), set),
+    **dict.fromkeys(("OrderedDict", "Counter", "mappingproxy"), dict),
+    **dict.fromkeys(("deque", "array"), lambda items, **options: items),
+    "defaultdict": lambda factory, items: items,
+    "Timestamp": lambda text, tz=None: datetime.fromisoformat(text),
+    "TzInfo": lambda seconds: UTC if seconds is UTC else timezone(timedelta(seconds=seconds)),
+    "tzutc": lambda: UTC,
+    "ZoneInfo": ZoneInfo,
+}
+
+
+class _PythonText:
+    """By recursive descent. `ast` cannot read the text of an enum or of a pydantic model."""
+
+    def __init__(self, text: str) -> None:
+        self._tokens = _TOKEN.finditer(text)
+        self._kind = self._token = ""
+        self._next()
+
+    def read(self) -> Any:
+        found = {}
+        while self._kind == "field":
+            name = self._next()
+            found[name] = self._value()
+        value = _model(found) if found else self._value()
+        self._expect("")
+        return value
+
+    def _next(self) -> str:
+        token, match = self._token, next(self._tokens, None)
+        self._kind = (match and match.lastgroup) or "mark"
+        self._token = match[self._kind] if match else ""
+        return token
+
+    def _takes(self, mark: str) -> bool:
+        if found := (self._kind, self._token) == ("mark", mark):
+            self._next()
+        return found
+
+    def _expect(self, mark: str) -> None:
+        if not self._takes(mark):
+            raise ValueError(f"{mark!r} was expected.")
+
+    def _value(self) -> Any:
+        kind, token = self._kind, self._next()
+        if kind == "text":
+            return token[1:-1].encode("latin-1", "backslashreplace").decode("unicode_escape")
+        if kind == "number":
+            return int(token) if token.lstrip("-").isdigit() else float(token)
+        if kind == "class":
+            return token
+        if kind == "enum":
+            value = self._value()
+            self._expect(">")
+            return value
+        if kind == "name":
+            name = token.rpartition(".")[2]
+            return self._instance(name) if self._takes("(") else _CONSTANTS[name]
+        items, named = self._items({"[": "]", "(": ")", "{": "}"}[token])
+        if token == "{":
+            return set(items) if items else named
+        return tuple(items)
+
+    def _items(self, end: str) -> tuple[list[Any], dict[Any, Any]]:
+        items, named = [], {}
+        while not self._takes(end):
+            if self._kind == "field":
+                name = self._next()
+                named[name] = self._value()
+            else:
+                value = self._value()
+                if self._takes(":"):
+                    named[value] = self._value()
+                else:
+                    items.append(value)
+            if self._token != end:
+                self._expect(",")
+        return items, named
+
+    def _instance(self, name: str) -> Any:
+        items, named = self._items(")")
+        if name in _CLASSES:
+            return _CLASSES[name](*items, **named)
+        if not items:
+            return _model(named)
+        if len(items) > 1 or named:
+            raise ValueError(f"The fields of {name} are not known.")
+        # A class around one value, such as a UUID, a path or one of NumPy's numbers.
+        return items[0]
+
+
+def _model(found: Json) -> Any:
+    return found["root"] if found.keys() == {"root"} else found

@@ -7,8 +7,8 @@ from datetime import UTC, datetime
 from typing import Any
 
 from mpr.conversations.model import Conversation, Event, FailureTest
-from mpr.conversations.readers.forms import table
 from mpr.conversations.readers.messages import Report, events_of
+from mpr.conversations.readers.old_forms import table
 from mpr.conversations.readers.problems import Unreadable
 from mpr.conversations.schemas import definition_of
 from mpr.conversations.values import parse, whole
@@ -34,7 +34,7 @@ class Draft:
     """How many of the user's messages belong to turns before the one that was judged."""
     flaws: list[tuple[str, str]] = field(default_factory=list)
 
-    def conversation(self, id: str, failed: FailureTest, report: Report) -> Conversation:
+    def conversation(self, id: str, failed: FailureTest | None, report: Report) -> Conversation:
         """Without its verdict."""
         tools = decoded(self.tools) or []
         if isinstance(tools, dict):

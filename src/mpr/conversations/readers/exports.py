@@ -3,7 +3,7 @@
 from typing import Any
 
 from mpr.conversations.readers.drafts import Draft, decoded, label
-from mpr.conversations.readers.forms import table
+from mpr.conversations.readers.old_forms import table
 from mpr.conversations.readers.traces import Step, draft_of, utc
 from mpr.records import Json
 

@@ -12,14 +12,14 @@ from mpr.conversations.feedback import Feedback
 from mpr.conversations.model import (
     Conversation,
     FailureTest,
-    begins_with_error,
     calls_in,
     request_of,
     searched,
 )
 from mpr.conversations.readers.drafts import Draft, label
 from mpr.conversations.readers.judging import Row, Score, passed_of, read_verdicts
-from mpr.conversations.readers.messages import Report, outline_of, texts_of
+from mpr.conversations.readers.messages import Report
+from mpr.conversations.readers.old_forms import outline_of, texts_of
 from mpr.conversations.readers.problems import Problem, Tally, Unreadable, problem_of
 from mpr.conversations.readers.sources import Logged, Place, Sources
 from mpr.conversations.redaction import Redactor
@@ -51,7 +51,7 @@ def read_logs(
     verdicts: str | Path | None = None,
     score: str | None = None,
     redact: Callable[[str], str] | None = None,
-    failed: FailureTest = begins_with_error,
+    failed: FailureTest | None = None,
     feedback: Feedback | None = None,
 ) -> "Logs":
     """The conversations in a file, a folder, a list of those, or an iterable of dicts.
@@ -80,7 +80,7 @@ class Logs:
         verdicts: Path | None,
         score: Score | None,
         redactor: Redactor | None,
-        failed: FailureTest,
+        failed: FailureTest | None,
         feedback: Feedback | None,
     ) -> None:
         self._sources, self._score, self._redactor, self._failed = sources, score, redactor, failed

@@ -1,163 +1,318 @@
-"""A list of messages as a conversation's events."""
+"""A list of messages as a conversation's events. It reads a thing, or says that it could not."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+import json
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, cast, get_args
 
-from mpr.conversations.model import Event, FailureTest, ToolCall, Transcript, begins_with_error
-from mpr.conversations.readers.forms import (
-    Asked,
-    blocks,
-    calls_of,
-    opened,
-    result_of,
-    table,
-    text_of,
-    users_text,
-)
+from mpr.conversations.holds import held_by_text
+from mpr.conversations.model import REPLY, CallStatus, Event, FailureTest, Said, Speaker, ToolCall
+from mpr.conversations.readers.forms import Answer, Asked, Fields, Message, listed, message_of
+from mpr.conversations.results import fields_of, result_value, settle
 from mpr.conversations.schemas import Parameters
-from mpr.conversations.values import Uncheckable, parse, plain, whole
+from mpr.conversations.values import Uncheckable, parse, plain
 from mpr.errors import InputError
-from mpr.records import Json
+from mpr.records import Json, Rejection
+from mpr.syntax import syntax_of
 from mpr.text import one_line
 
 Report = Callable[[str, str], None]
 """Takes what is wrong, and the fix."""
 
+UNKNOWN_TOOL = "(unknown)"
+_NOTED = {
+    **dict.fromkeys(("name", "time"), str),
+    **dict.fromkeys(("args", "context", "rejection"), dict),
+    **dict.fromkeys(("cut_args", "running", "shadow"), list),
+}
+"""The fields of a call that the guard's note may give, besides its outcome."""
+_REVIEWED = "hitl_interrupt_decision"
+_REJECTED = "User rejected the tool call for `"
+_EDITED = re.compile(
+    r"Note: a human reviewer replaced this tool call before it ran\.[^\n]*? Executed instead: "
+    r"(\S+) with arguments (\{[^\n]*\})\.(?:\n\nTool response:\n?|$)"
+)
+"""What LangChain's `HumanInTheLoopMiddleware` writes."""
+_WRITTEN = re.compile(r"<tool_call>|```(?:json|tool_call)?|\[TOOL_CALLS\]|^", re.IGNORECASE)
+_REACT = re.compile(r"^Action: *([\w.-]+)\s*\nAction Input: *(.*)", re.MULTILINE | re.DOTALL)
+
 
 def events_of(
     messages: Iterable[Any],
-    failed: FailureTest = begins_with_error,
+    failed: FailureTest | None = None,
     parameters: Mapping[str, Parameters] | None = None,
     report: Report = lambda what, fix: None,
 ) -> list[Event]:
-    """From dicts or message objects. Raises `InputError` for one that is not a message.
+    """From dicts or any SDK's objects. Raises `InputError` for one that is not a message.
 
-    `parameters` converts each tool's arguments. `report` hears of what was read only in part.
+    `parameters` converts each tool's arguments. What was read only in part has `cut` or
+    `cut_args`, and `report` hears of it. A message with no id of its own is `m` and its number.
     """
-    reader = _Reader(failed, parameters or {}, report)
+    reader = MessageReader(failed, parameters or {}, report)
     for number, message in enumerate(messages, 1):
         try:
-            reader.read(number, *opened(message))
+            reader.read(message)
         except InputError as error:
             raise InputError(f"Message {number}: {error}") from error
-    return [event for event in reader.transcript.events if id(event) not in reader.malformed]
+    return reader.finish()
 
 
-class _Reader:
+class MessageReader:
+    """Calls stay in the order in which they were made, whichever answer comes first."""
+
     def __init__(
-        self, failed: FailureTest, parameters: Mapping[str, Parameters], report: Report
+        self, failed: FailureTest | None, parameters: Mapping[str, Parameters], report: Report
     ) -> None:
-        self.transcript = Transcript(failed)
-        self.malformed: set[int] = set()
-        self._parameters, self._report = parameters, report
-        self._batch: list[ToolCall] = []
-        self._reply: str | None = None
+        self._failed, self._parameters, self._report = failed, parameters, report
+        self._events: list[Event] = []
+        self._number = 0
         self._names: set[str] = set()
+        self._reply: str | None = None
+        self._batch: list[ToolCall] = []
+        """The calls of the latest reply that have no answer yet."""
+        self._waiting: dict[str, list[ToolCall]] = {}
+        self._answered: dict[str, ToolCall] = {}
+        self._malformed: set[int] = set()
+        self._inner: dict[int, list[ToolCall]] = {}
+        self._last_text = ""
 
-    def read(self, number: int, role: str, message: Json) -> None:
-        if role == "other":
-            return
-        content = message.get("content")
-        name = message.get("id")
-        name = whole(name) if isinstance(name, str) and name not in self._names else f"m{number}"
+    def read(self, given: Any) -> None:
+        message = message_of(given, frozenset(call["name"] for call in self._batch))
+        self._number += 1
+        name = message.id if message.id and message.id not in self._names else f"m{self._number}"
         self._names.add(name)
-        if role == "agent":
-            # The Responses API lists each call of one reply as an item of its own.
-            if self._reply is None or message.get("type") != "function_call":
-                self._reply, self._batch = name, []
-            self.transcript.say("agent", text_of(content), self._reply)
-            for asked in calls_of(message):
-                self._call(asked, f"call-{number}-{len(self._batch) + 1}")
-            return
-        self._reply = None
-        if role == "tool":
-            self._answer(message, message.get("output") if content is None else content)
-        elif role == "system":
-            self.transcript.say("system", text_of(content), name)
+        for kind in message.unread:
+            what = f"A message has a part of the kind {one_line(kind, 40)!r}, which is not known."
+            self._report(what, "Log it as text, as a tool call or as a tool's result.")
+        for kind in message.hosted:
+            what = f"A part of the kind {one_line(kind, 40)!r} is left out."
+            self._report(what, "The provider ran that tool itself, so no rule can guard it.")
+        if message.note.get("name") == REPLY:
+            self._held_reply(message, name)
+        elif message.role == "agent":
+            self._agent(message, name)
+        elif message.role == "other":
+            self._say("agent", message, name)
         else:
-            # Anthropic's form has results in user messages. LangChain's holds only the user's own.
-            if isinstance(content, list) and message.get("type") in (None, "message"):
-                for block in blocks(content, "tool_result"):
-                    self._answer(block, block.get("content"))
-            self.transcript.say("user", users_text(message), name)
+            self._reply = None
+            self._say("system", Message("system", text=message.system), name)
+            for answer in message.answers:
+                self._answer(answer, message)
+            if message.role == "system":
+                self._say("system", message, name)
+            elif message.role == "user" and not message.source:
+                self._say("user", message, name)
 
-    def _call(self, asked: Asked, spare_id: str) -> None:
-        arguments = self._arguments(asked)
-        id_ = spare_id if asked.id in (None, "") else whole(str(asked.id))
-        call = self.transcript.call(id_, asked.name, arguments or {}, self._reply)
+    def finish(self) -> list[Event]:
+        events: list[Event] = []
+        for event in self._events:
+            # A call whose arguments are no object does not reach its tool.
+            if id(event) not in self._malformed:
+                events += [event, *self._inner.get(id(event), ())]
+        return events
+
+    def _say(self, by: Speaker, message: Message, name: str) -> None:
+        if message.text or message.unread:
+            said = Said(type="said", by=by, text=message.text, message=name)
+            self._events.append(said | {"cut": True} if message.unread else said)
+
+    def _agent(self, message: Message, name: str) -> None:
+        if self._reply is None or not message.is_item:
+            self._reply, self._batch = name, []
+        self._say("agent", message, self._reply)
+        self._last_text = "" if message.calls else message.text
+        for asked in message.calls:
+            self._call(asked, self._reply)
+        for answer in message.answers:
+            self._answer(answer, message)
+
+    def _call(self, asked: Asked, message: str | None) -> ToolCall:
+        id_ = asked.id or f"call-{self._number}-{len(self._batch) + 1}"
+        call = ToolCall(
+            type="call", id=id_, name=asked.name, args={}, status="unanswered", result=None
+        )
+        if message:
+            call["message"] = message
+        self._set_arguments(call, asked.arguments)
+        # Some models number their calls anew in each message.
+        waiting = [each for each in self._waiting.get(id_, ()) if each.get("message") == message]
+        self._waiting[id_] = [*waiting, call]
         self._batch.append(call)
-        if arguments is None:
-            # It never reached a guard. It stays until the end, to take the answer that is its own.
-            self.malformed.add(id(call))
+        self._events.append(call)
+        return call
 
-    def _arguments(self, asked: Asked) -> Json | None:
-        sent = asked.arguments
+    def _set_arguments(self, call: ToolCall, sent: Any) -> None:
         try:
-            if sent is None or isinstance(sent, str):
-                sent = parse(sent or "{}")
-            if not isinstance(sent, dict):
-                return None
-            known = self._parameters.get(asked.name)
-            return known.read(sent) if known else dict(plain(sent))
-        except Uncheckable as error:
-            what = f"A call of {one_line(asked.name, 60)} is read without its arguments."
-            self._report(what, str(error))
-            return {}
-        except ValueError:
-            return None
-
-    def _answer(self, message: Json, content: Any) -> None:
-        id_ = message.get("tool_call_id") or message.get("call_id") or message.get("tool_use_id")
-        if not id_:
-            name = message.get("name")
-            waiting = (call for call in self._batch if call["status"] == "unanswered")
-            id_ = next((call["id"] for call in waiting if name in (None, call["name"])), "")
-        # LangChain's list holds blocks and nothing else, even when it is empty.
-        text = text_of(content) if message.get("type") == "tool" else result_of(content)
-        error = message.get("status") == "error" or message.get("is_error") is True
-        call = self.transcript.answer(whole(str(id_)), text, error)
-        if call is None:
-            self._report(
-                "A tool's result answers no call, and is left out.",
-                "Give it the `tool_call_id` of a call before it.",
-            )
+            call["args"] = arguments_of(sent, self._parameters.get(call["name"]))
             return
-        marked = table(message, "response_metadata", "mpr").get("status")
-        if marked in ("refused", "challenged", "postponed"):
-            call["status"] = marked
+        except Uncheckable as error:
+            fix = str(error)
+        except ValueError:
+            fix = "Log them as one JSON object."
+            self._malformed.add(id(call))
+        call["args"], call["cut_args"] = {}, ["*"]
+        self._report(f"The arguments of a call of {one_line(call['name'], 60)} are not read.", fix)
+
+    def _answer(self, answer: Answer, message: Message) -> None:
+        call = self._waiting_for(answer) or self._written(answer)
+        if call is None and (answer.id in self._answered or not (answer.id or answer.name)):
+            self._stray(answer)
+            return
+        if call is None:
+            call = self._call(Asked(answer.id, answer.name or UNKNOWN_TOOL, {}), None)
+            self._waiting_for(answer._replace(id=call["id"]))
+            call["cut_args"] = ["*"]
+            if "args" not in message.note:
+                self._report(
+                    "A tool's result answers no call, so that call's arguments are not known.",
+                    "Give it the `tool_call_id` of a call before it.",
+                )
+        self._answered[call["id"]] = call
+        settle(call, self._unedited(call, answer.returned), self._failed)
+        text = call["result"] or ""
+        if answer.error:
+            call["status"] = "failed"
+        call["status"] = held_by_text(text) or call["status"]
+        if answer.error and (message.source == _REVIEWED or text.startswith(_REJECTED)):
+            call["status"] = "refused"
+        elif message.source == _REVIEWED:
+            # A reviewer answered in the tool's place.
+            call["status"], call["result"] = "unanswered", None
+            call.pop("cut", None)
+        self._apply(call, message.note)
+        if call.get("cut") and call["status"] == "ok":
+            what = f"A result of {one_line(call['name'], 60)} is cut short, or cannot be read."
+            self._report(what, "Log it whole, as JSON.")
+
+    def _waiting_for(self, answer: Answer) -> ToolCall | None:
+        named = (call["id"] for call in self._batch if answer.name in ("", call["name"]))
+        if not (waiting := self._waiting.get(answer.id or next(named, ""))):
+            return None
+        call = waiting.pop(0)
+        self._batch = [each for each in self._batch if each is not call]
+        return call
+
+    def _written(self, answer: Answer) -> ToolCall | None:
+        """A call that the model wrote as text counts once a tool has answered it."""
+        text, self._last_text = self._last_text, ""
+        written = calls_in_text(text)
+        message = self._events[-1].get("message") if written else None
+        for asked in written:
+            self._call(asked, message)
+        unnamed = self._batch and self._batch[0]["id"].startswith("call-")
+        return self._waiting_for(answer._replace(id="")) if unnamed else None
+
+    def _stray(self, answer: Answer) -> None:
+        """A second result for one call, or a result with nothing to tell whose it is."""
+        stray = ToolCall(
+            type="call", id="", name=UNKNOWN_TOOL, args={}, status="unanswered", result=None
+        )
+        settle(stray, answer.returned)
+        if (earlier := self._answered.get(answer.id)) and earlier["result"] == stray["result"]:
+            return
+        if earlier:
+            earlier["cut"] = True
+        else:
+            self._events.append(stray | {"id": f"call-{self._number}", "cut_args": ["*"]})
+        self._report(
+            "A tool's result answers no call that was waiting for one.",
+            "Give it the `tool_call_id` of a call before it.",
+        )
+
+    def _unedited(self, call: ToolCall, returned: Any) -> Any:
+        """The result without the notice of a reviewer's edit. The call becomes what ran."""
+        found = fields_of(returned)
+        content = found.get("content") if "tool_call_id" in found else returned
+        opening = next(iter(listed(content)), content)
+        text = opening if isinstance(opening, str) else fields_of(opening).get("text")
+        if not isinstance(text, str) or not (notice := _EDITED.match(text)):
+            return returned
+        if notice[1] == call["name"]:
+            self._set_arguments(call, notice[2])
+        else:
+            # A tool's own text may begin so too, and must not pass for another tool's result.
+            call["name"], call["args"], call["cut_args"] = UNKNOWN_TOOL, {}, ["*"]
+            what = f"A reviewer seems to have run {one_line(notice[1], 60)} in place of a call."
+            self._report(what, "Its tool and its arguments count as unknown.")
+        rest = text[notice.end() :] if isinstance(content, str) else listed(content)[1:]
+        return {**found, "content": rest} if "tool_call_id" in found else rest
+
+    def _apply(self, call: ToolCall, note: Fields) -> None:
+        """What the guard saw outranks the message, which other middleware may have rewritten."""
+        if not note:
+            return
+        shown = call["result"] or ""
+        if isinstance(note.get("action"), str):  # As release 0.1 wrote it.
+            note = {**note, "args": dict(syntax_of({}).parse(note["action"]).args)}
+        if isinstance(note.get("args"), dict):
+            call.pop("cut_args", None)
+            self._malformed.discard(id(call))
+        given = {name: note[name] for name, kind in _NOTED.items() if type(note.get(name)) is kind}
+        cast(Json, call).update(given)
+        if note.get("status") in get_args(CallStatus):
+            call["status"] = note["status"]
+        if "result" in note and isinstance(note["result"], str | None):
+            call["result"] = note["result"]
+            call.pop("cut", None)
+        if note.get("cut"):
+            call["cut"] = True
+        if call["status"] in ("refused", "challenged") and "rejection" not in call:
+            rule = note.get("rule")
+            call["rejection"] = Rejection(layer="rule", rule=rule, reason=shown, facts={})
+        self._inner[id(call)] = [_inner_call(each, call) for each in listed(note.get("calls"))]
+
+    def _held_reply(self, message: Message, name: str) -> None:
+        call = ToolCall(
+            type="call", id=name, name=REPLY, args={}, status="refused", result=message.text
+        )
+        call["message"] = name
+        for answer in message.answers:
+            settle(call, answer.returned)
+            call["status"] = "refused"
+        self._apply(call, message.note)
+        last = self._events[-1] if self._events else None
+        # The user never saw that reply, so the agent has not said it.
+        held = ("agent", call["args"].get("text"))
+        if last and last["type"] == "said" and (last["by"], last["text"]) == held:
+            self._events.pop()
+        self._events.append(call)
+        self._reply, self._last_text = None, ""
 
 
-def texts_of(messages: Iterable[Any]) -> Iterator[str]:
-    """What a search reads: all but the system's messages, with nothing parsed."""
-    for each in messages:
-        # As in `outline_of`, most can be read at a glance.
-        role, content = (each.get("role"), each.get("content")) if type(each) is dict else ("", 0)
-        plain_text = role in ("user", "tool") or (role == "assistant" and len(each) == 2)
-        if plain_text and type(content) is str:
-            yield content
-            continue
-        role, message = opened(each)
-        content = message.get("content") or message.get("output")
-        if content and role not in ("system", "other"):
-            yield result_of(content) if role == "tool" else text_of(content)
-            yield from (result_of(block.get("content")) for block in blocks(content, "tool_result"))
-        if role == "agent":
-            yield from (f"{asked.name} {asked.arguments}" for asked in calls_of(message))
+def arguments_of(sent: Any, parameters: Parameters | None = None) -> Json:
+    """Raises `Uncheckable` if they are past a limit, and `ValueError` if they are no object."""
+    if sent is None or isinstance(sent, str):
+        text = (sent or "").strip() or "{}"
+        try:
+            sent = parse(text)
+        except json.JSONDecodeError:
+            # Tracers record Python's text for a dict, and some tools take free text.
+            sent = result_value(text) if text.startswith(("{", "[")) else {"input": text}
+    if not isinstance(sent, Mapping):
+        raise ValueError("The arguments are not an object.")
+    return parameters.read(dict(sent)) if parameters else dict(plain(sent))
 
 
-def outline_of(messages: Iterable[Any]) -> tuple[str, list[str]]:
-    """The first request and each call's tool, with no argument or result read."""
-    request, tools = "", []
-    for each in messages:
-        # Most messages can be passed over at a glance, and a long log has millions.
-        role = each.get("role") if type(each) is dict else None
-        if role == "tool" or (role == "user" and request):
-            continue
-        if role == "assistant" and len(each) == 2 and type(each.get("content")) is str:
-            continue
-        role, message = opened(each)
-        if role == "agent":
-            tools += [asked.name for asked in calls_of(message)]
-        elif role == "user" and not request:
-            request = users_text(message)
-    return request, tools
+def calls_in_text(text: str) -> list[Asked]:
+    """The calls that a model wrote into its reply: in tags, as bare JSON, or in ReAct's lines."""
+    if match := _REACT.search(text):
+        given = result_value(match[2].partition("\nObservation")[0].strip())
+        return [Asked("", match[1], given if isinstance(given, dict) else {"input": given})]
+    calls = []
+    for piece in _WRITTEN.split(text.replace("</tool_call>", "<tool_call>")):
+        value = result_value(piece.strip())
+        for found in map(fields_of, value if isinstance(value, list) else [value]):
+            arguments = found.get("arguments", found.get("parameters", found.get("args")))
+            if isinstance(found.get("name"), str) and arguments is not None:
+                calls.append(Asked("", found["name"], arguments))
+    return calls
+
+
+def _inner_call(given: Any, parent: ToolCall) -> ToolCall:
+    found = fields_of(given)
+    kinds = {"id": str, "name": str, "args": dict}
+    if found.get("status") not in get_args(CallStatus) or not all(
+        isinstance(found.get(name), kind) for name, kind in kinds.items()
+    ):
+        raise InputError("The guard's note on it is damaged. Send it back as it was, or remove it.")
+    return cast(ToolCall, {"type": "call", "result": None, "parent": parent["id"], **found})

@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import Any, TypeGuard
 
 from mpr.conversations.readers.drafts import Draft, decoded, label, moment_of
-from mpr.conversations.readers.forms import calls_of, opened, result_of, table, users_text
+from mpr.conversations.readers.old_forms import calls_of, opened, result_of, table, users_text
 from mpr.conversations.readers.problems import Unreadable
 from mpr.records import Json
 
