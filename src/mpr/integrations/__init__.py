@@ -1,0 +1,1 @@
+"""What joins `Guard` to LangChain and LangGraph."""
