@@ -27,7 +27,7 @@ from scipy.stats import binomtest
 
 import mpr
 from mpr.files import write_whole
-from mpr.models.runnable import bind_model
+from mpr.models.chat import bind_model
 from mpr.models.spec import ModelConfig
 from mpr.records import Json, calls_of
 from mpr.rule import digest

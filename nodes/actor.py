@@ -1,6 +1,7 @@
 """The `actor` node: propose the next action."""
 
-from collections.abc import Collection
+import re
+from collections.abc import Collection, Mapping, Sequence
 from random import Random
 
 from mpr.environments.tools import FINISH
@@ -9,7 +10,6 @@ from mpr.memory.rules.guard import Guard
 from mpr.models.asking import ask
 from mpr.models.chat import Chat
 from mpr.models.faults import NoToolCalling
-from mpr.models.lexical import CHOOSERS
 from mpr.models.replies import Reading, read_action
 from mpr.nodes.context import Context
 from mpr.nodes.position import Position
@@ -17,6 +17,9 @@ from mpr.nodes.state import AgentState, Update
 from mpr.nodes.transcript import actor_prompt, answered, render, said
 from mpr.records import Call, Message, Try
 from mpr.syntax import tool_action
+
+WORD_WEIGHT = 4.0
+REPEAT_WEIGHT = 0.25
 
 
 def actor(state: AgentState, context: Context) -> Update:
@@ -54,9 +57,26 @@ def _choose(name: str, position: Position, random: Random) -> Try:
             f"The {name} actor chooses among offered actions, and this environment lists none. "
             "Name a language model as the actor."
         )
-    words, repeats = situation.facts["words"], situation.repeats
-    action = CHOOSERS[name](allowed, words, repeats, random) if allowed else None
+    action = None
+    if allowed and name == "lexical":
+        action = lexical(allowed, situation.facts["words"], situation.repeats, random)
+    elif allowed:
+        action = random.choice(allowed)
     return Try(action=action, thought="", calls=[], rejection=None)
+
+
+def lexical(
+    actions: Sequence[str], words: Collection[str], repeats: Mapping[str, int], random: Random
+) -> str:
+    """Sample by the words that an action shares with the task, and by its novelty."""
+    # Short words are mostly articles and prepositions, which say nothing about the task.
+    wanted = {word for word in words if len(word) > 2}
+    weights = [
+        WORD_WEIGHT ** len(wanted.intersection(re.findall(r"\w+", action.lower())))
+        * REPEAT_WEIGHT ** min(repeats.get(action, 0), 20)
+        for action in actions
+    ]
+    return random.choices(actions, weights)[0]
 
 
 def _ask_within_context(

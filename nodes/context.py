@@ -15,7 +15,7 @@ from mpr.memory.store.memory import RuleMemory
 from mpr.memory.store.snapshot import Snapshot
 from mpr.models.budget import Budget
 from mpr.models.chat import Chat, open_chat
-from mpr.models.lexical import CHOOSERS
+from mpr.models.spec import MODEL_FREE
 from mpr.nodes.position import Position, Positions
 from mpr.nodes.state import AgentState
 from mpr.records import Episode, Role
@@ -104,6 +104,6 @@ class Context:
 
 def _chat(spec: AgentSpec, role: Role, budget: Budget | None) -> Chat | None:
     model = spec.models.get(role)
-    if model is None or name_of(model) in CHOOSERS:
+    if model is None or name_of(model) in MODEL_FREE:
         return None
     return open_chat(model, budget=budget, cache=spec.reply_cache)

@@ -7,6 +7,7 @@ from mpr.nodes.state import AgentState, GuardResult, Update
 from mpr.records import Rejection, Try
 
 UNREADABLE = "No action could be read from your reply. End it with one line: Action: ..."
+CUT_SHORT = "Your reply was cut short at its length limit. Write less."
 
 
 def guard(state: AgentState, context: Context) -> Update:
@@ -16,9 +17,9 @@ def guard(state: AgentState, context: Context) -> Update:
     action = position.situation.syntax.parse(proposal).text if proposal else None
 
     if action is None:
-        rejection: Rejection | None = Rejection(
-            layer="reply", rule=None, reason=UNREADABLE, facts={}
-        )
+        cut = own is not None and any("partial" in call for call in own["calls"])
+        reason = CUT_SHORT if cut else UNREADABLE
+        rejection: Rejection | None = Rejection(layer="reply", rule=None, reason=reason, facts={})
     else:
         rejection = position.check(action) if position.settings.guard else None
     if rejection is None:

@@ -49,6 +49,8 @@ class Call(TypedDict):
     sent: list[Message]
     """...and ends with these."""
     reply: str
+    partial: NotRequired[str]
+    """What the model had written when its reply was cut short. `reply` is then empty."""
     tool_calls: NotRequired[list[NativeCall]]
     usage: Usage
     seconds: float

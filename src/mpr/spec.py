@@ -10,9 +10,9 @@ from mpr.environment import Environment
 from mpr.environments.loading import EnvironmentSpec
 from mpr.memory.recall.embedding import open_embeddings
 from mpr.memory.store.memory import RuleMemory
-from mpr.models.lexical import CHOOSERS
-from mpr.models.recorded import reply_settings
+from mpr.models.spec import MODEL_FREE
 from mpr.models.wrapped import Model as Model
+from mpr.models.wrapped import reply_settings
 from mpr.records import Json, Role
 from mpr.settings import Settings
 
@@ -52,7 +52,7 @@ class AgentSpec:
             "replies": {
                 role: reply_settings(model)
                 for role, model in self.models.items()
-                if model and name_of(model) not in CHOOSERS
+                if model and name_of(model) not in MODEL_FREE
             },
         }
 

@@ -7,7 +7,7 @@ from mpr.chat_agent import create_agent
 from mpr.config import Config
 from mpr.environments.loading import imported
 from mpr.errors import InputError
-from mpr.models.lexical import CHOOSERS
+from mpr.models.spec import MODEL_FREE
 from mpr.nodes.chat.context import ChatContext
 from mpr.spec import MemorySpec
 from mpr.studio_shop import PROMPT, Shop
@@ -23,7 +23,7 @@ NO_MODEL = (
 
 def open_chat_profile(config: Config) -> ChatContext:
     model = config.role("actor")
-    if model is None or model.model in CHOOSERS:
+    if model is None or model.model in MODEL_FREE:
         raise InputError(NO_MODEL)
     tools: Any
     evaluator: Any = None

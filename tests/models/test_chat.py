@@ -159,7 +159,7 @@ def test_reasoning_is_the_answer_only_when_it_is_whole_and_alone():
         chat = chat_for(server)
         assert chat.ask(HELLO).text == "Action: wait"
         reply = chat.ask(HELLO)
-        assert (reply.text, reply.cut_off) == ("half", True)
+        assert (reply.text, reply.partial, reply.cut_off) == ("", "half", True)
         with pytest.raises(ModelError, match="max_reply_tokens"):
             chat.ask(HELLO)
 

@@ -11,8 +11,8 @@ import pytest
 from mpr.errors import ContextOverflow, InputError, ModelError
 from mpr.models import local
 from mpr.models.chat import open_chat
-from mpr.models.convert import check_convertible
-from mpr.models.local import schema_grammar
+from mpr.models.local import call_grammar, read_calls, schema_grammar
+from mpr.models.weights import check_convertible
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
@@ -26,7 +26,7 @@ def chat():
 
 def test_the_converted_model_answers_freely_or_by_grammar(chat):
     reply = chat.ask(QUESTION, max_tokens=10)
-    assert "Paris" in reply.text
+    assert "Paris" in reply.text + reply.partial
     assert reply.usage["cost"] == 0
     for choices in (['say "né" \\ 1', "a\tb"], ["x", "x y"]):
         assert chat.ask(QUESTION, choices=choices, max_tokens=1).text in choices
@@ -93,3 +93,18 @@ def test_a_schemas_grammar_admits_no_other_keys():
     inner = {"type": "object", "properties": {"a": {"const": 1}}, "required": ["a"]}
     outer = {"type": "object", "properties": {"b": inner}, "required": ["b"]}
     assert schema_grammar(outer).replace(" ", "").count('"additionalProperties":false') == 2
+
+
+def test_a_model_that_never_learned_tools_is_held_to_a_tools_schema(chat):
+    ids = {"type": "array", "items": {"$ref": "#/$defs/id"}, "maxItems": 1, "uniqueItems": True}
+    schema = {"properties": {"ids": ids}, "required": ["ids"], "$defs": {"id": {"enum": [7]}}}
+    tools = [{"type": "function", "function": {"name": "refund", "parameters": schema}}]
+    model = chat.endpoint.model()
+
+    def reply(choice, limit):
+        body = {"grammar": call_grammar(tools, choice), "max_tokens": limit, "temperature": 0}
+        return model.invoke(QUESTION, extra_body=body).text
+
+    assert "Paris" in reply(None, 10)
+    _, (call, *_) = read_calls(reply("any", 60), ["refund"])
+    assert call["name"] == "refund" and call["args"] in ({"ids": [7]}, {"ids": []})

@@ -12,9 +12,7 @@ from scripted import Fault, ScriptedServer, in_turn
 from mpr.config import ModelConfig
 from mpr.errors import ContextOverflow, InputError, ModelError
 from mpr.models import chat as chat_module
-from mpr.models.backends import REMOTE_REPLY_TOKENS
-from mpr.models.chat import open_chat
-from mpr.models.runnable import bind_model
+from mpr.models.chat import REMOTE_REPLY_TOKENS, bind_model, open_chat
 from tests.models.test_wrapped import HELLO, TOOLS, refund
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*uses fixed sampling defaults")

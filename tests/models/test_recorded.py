@@ -10,7 +10,7 @@ from vault import Vault
 from mpr import evaluate
 from mpr.config import ModelConfig
 from mpr.errors import InputError
-from mpr.models.recorded import reply_settings
+from mpr.models.wrapped import reply_settings
 
 THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
 

@@ -3,6 +3,7 @@
 import asyncio
 
 import pytest
+from langchain_core.callbacks import get_usage_metadata_callback
 from langchain_core.language_models import FakeListChatModel
 from langchain_core.output_parsers import StrOutputParser
 from langchain_core.utils.function_calling import convert_to_openai_tool
@@ -10,10 +11,11 @@ from langchain_openai import ChatOpenAI
 from scripted import Fault, ScriptedServer, in_turn
 
 from mpr.config import ModelConfig
-from mpr.errors import InputError, ModelError
-from mpr.models.chat import open_chat
+from mpr.errors import BudgetSpent, InputError, ModelError
+from mpr.models.asking import ask
+from mpr.models.budget import Budget
+from mpr.models.chat import bind_model, open_chat
 from mpr.models.faults import NoToolCalling
-from mpr.models.runnable import bind_model
 from mpr.models.wrapped import model_name
 
 HELLO = [{"role": "user", "content": "Refund order 7."}]
@@ -119,3 +121,40 @@ def test_a_model_or_server_without_tool_calling_says_so():
             chat.ask(HELLO, tools=TOOLS)
         assert not chat.calls_tools
         assert chat.ask(HELLO).text == "ok"
+
+
+@pytest.mark.parametrize("way", ["invoke", "stream"])
+def test_a_budget_covers_an_agents_calls_and_callbacks_see_each_once(way):
+    budget = Budget(max_tokens=5)
+    with ScriptedServer(in_turn("Done.")) as server:
+        chat = open_chat(ModelConfig(model="m", base_url=server.url), budget=budget)
+        call = getattr(bind_model(chat, [refund]), way)
+        with get_usage_metadata_callback() as counted:
+            list(call(HELLO))
+        with pytest.raises(BudgetSpent):
+            list(call(HELLO))
+    assert len(server.requests) == 1
+    assert budget.tokens == counted.usage_metadata["m"]["total_tokens"] == 6
+
+
+@pytest.mark.parametrize("way", ["invoke", "stream"])
+def test_an_agent_gets_no_filtered_reply(way):
+    with ScriptedServer(in_turn(Fault(text="Never", finish="content_filter"))) as server:
+        model = bind_model(ModelConfig(model="m", base_url=server.url, retries=0))
+        with pytest.raises(ModelError, match="filtered"):
+            list(getattr(model, way)(HELLO))
+
+
+def test_a_stream_that_ends_with_no_ending_is_an_error():
+    with ScriptedServer(in_turn(Fault(text="Never", finish=None))) as server:
+        model = bind_model(ModelConfig(model="m", base_url=server.url, retries=0))
+        with pytest.raises(ModelError, match="cut off"):
+            list(model.stream(HELLO))
+
+
+def test_a_recorded_call_has_no_reply_to_read_if_it_was_cut_short():
+    half = Fault(text="Action: go to shelf 1", finish="length", calls=CALL.calls * 2)
+    with ScriptedServer(in_turn(half)) as server:
+        chat = open_chat(ModelConfig(model="m", base_url=server.url))
+        call = ask(chat, "actor", HELLO, [], tools=TOOLS)
+    assert (call["reply"], call["partial"]) == ("", half.text) and "tool_calls" not in call

@@ -98,7 +98,7 @@ def _model(model: ModelConfig) -> tuple[Status, str]:
 
 def _server(model: ModelConfig) -> tuple[Status, str]:
     """Asks for the list of models, which is free."""
-    from mpr.models.clients import read_key
+    from mpr.models.providers import read_key
 
     key = read_key(model)
     about = model.model + (f"; {key_variable(model)} is set" if key else "")

@@ -9,7 +9,7 @@ from mpr.environment import tasks_of
 from mpr.environments.alfworld import AlfWorld
 from mpr.environments.loading import EnvironmentSpec
 from mpr.errors import InputError
-from mpr.models.lexical import CHOOSERS
+from mpr.models.spec import MODEL_FREE
 from mpr.nodes.context import Context
 from mpr.runs.flags import budget_from
 from mpr.runs.folder import STAGES
@@ -57,7 +57,7 @@ def stages(config: Config, out: Path) -> Iterator[Stage]:
         return Runner(context, tasks, schedule, config.workers or 1, config.ray)
 
     practice = EnvironmentSpec(env=f"{__name__}:training_games")
-    if actor not in CHOOSERS:
+    if actor not in MODEL_FREE:
         spec = AgentSpec(practice, models, memory, Settings(max_steps=MODEL_STEPS, seed=seed))
         title = f"{actor} plays {MODEL_GAMES} games, reflects on each loss and writes rules"
         yield Stage("reflect", title, runner(spec, MODEL_GAMES, 1), out / STAGES / "reflect")

@@ -6,8 +6,7 @@ from pydantic import BaseModel
 
 from mpr.config import ModelConfig
 from mpr.experiments.plan import Part, Plan
-from mpr.models.lexical import CHOOSERS
-from mpr.models.spec import IN_PROCESS, provider_of
+from mpr.models.spec import IN_PROCESS, MODEL_FREE, provider_of
 from mpr.records import Usage, add_usage
 from mpr.runs.runner import MODEL_FREE_REFLECTIONS, MODEL_FREE_ROUNDS, MODEL_ROUNDS
 
@@ -43,7 +42,7 @@ def estimate(plan: Plan) -> list[Estimate]:
 
 
 def _usages(part: Part, losing: bool) -> Iterator[Usage]:
-    settings, free, tasks = part.settings, part.actor in CHOOSERS, len(part.tasks)
+    settings, free, tasks = part.settings, part.actor in MODEL_FREE, len(part.tasks)
     rounds = (part.rounds or (MODEL_FREE_ROUNDS if free else MODEL_ROUNDS)) if losing else 1
     steps = settings.max_steps if losing else min(SHORT_EPISODE, settings.max_steps)
     recalls = part.method.rules != "none" or part.method.placebo_for or settings.learn == "rules"
@@ -61,7 +60,7 @@ def _usages(part: Part, losing: bool) -> Iterator[Usage]:
 
 
 def _usage(model: ModelConfig | None, calls: int, read: int, written: int) -> Usage:
-    if model is None or model.model in CHOOSERS or not calls:
+    if model is None or model.model in MODEL_FREE or not calls:
         return add_usage()
     cost = 0.0 if provider_of(model.model) in IN_PROCESS else None
     if model.input_price is not None and model.output_price is not None:

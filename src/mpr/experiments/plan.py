@@ -10,7 +10,7 @@ from mpr.environments.loading import EnvironmentSpec
 from mpr.errors import InputError
 from mpr.experiments.methods import TRAININGS, Method, settings_of
 from mpr.experiments.protocol import BUILT_IN, Protocol, read_protocol
-from mpr.models.lexical import CHOOSERS
+from mpr.models.spec import MODEL_FREE
 from mpr.records import Role
 from mpr.runs.selection import select_tasks
 from mpr.settings import Settings
@@ -150,7 +150,7 @@ def _models(method: Method, config: Config) -> Models:
 
 def _why_not(method: Method, shared: Settings, models: Models, replay_safe: bool) -> str | None:
     settings, actor = settings_of(method, shared), _name(models["actor"])
-    free = {role: _name(model) in (*CHOOSERS, "") for role, model in models.items()}
+    free = {role: _name(model) in (*MODEL_FREE, "") for role, model in models.items()}
     if free["actor"] and (method.needs_model or settings.critique or settings.learn == "lessons"):
         return f"needs a prompt, and the {actor} actor reads none"
     if settings.learn == "lessons" and free["reflector"]:

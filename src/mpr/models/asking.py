@@ -43,6 +43,8 @@ def ask(
         seconds=round(reply.seconds, 3),
         cached=reply.cached,
     )
+    if reply.cut_off:
+        record["partial"] = reply.partial
     return record | {"tool_calls": list(reply.tool_calls)} if reply.tool_calls else record
 
 

@@ -6,14 +6,24 @@ import time
 from collections.abc import Iterator
 from email.utils import parsedate_to_datetime
 
-from mpr.errors import ContextOverflow, ModelError
-from mpr.records import Json
+from langchain_core import exceptions as typed
+
+from mpr.errors import ContextOverflow, ModelError, MprError
 from mpr.text import one_line
 
 MAX_REPLY_CHARS = 200_000
 MAX_RESPONSE_BYTES = 2 * 1024 * 1024
 MAX_WAIT = 120.0
 
+# LangChain's packages for OpenAI, Anthropic and Google raise these. The patterns below are for
+# the other packages and for bare servers, and for what a 400 or a 429 may stand for.
+_STATUSES = {
+    typed.ModelInvalidRequestError: 400,
+    typed.ModelAuthenticationError: 401,
+    typed.ModelPermissionDeniedError: 403,
+    typed.ModelNotFoundError: 404,
+    typed.ModelRateLimitError: 429,
+}
 _OVERFLOW = re.compile(
     r"context[ _](length|size|window)|prompt is too long|input is too long|maximum model length"
     r"|input token count.{0,40}exceeds|exceeds? context limit",
@@ -28,10 +38,6 @@ _LIMIT = re.compile(
     r"max_?(completion|output|new)?_?tokens|in the (completion|output)|output tokens", re.IGNORECASE
 )
 _INNER_STATUS = re.compile(r"""\bcode['"]?: ?([45]\d\d)\b""")
-_FAILED = {"error", "failed", "abort", "content_filter", "safety", "recitation", "other"} | {
-    "insufficient_system_resource",
-    "malformed_function_call",
-}
 _NO_TOOLS = re.compile(
     r"enable-auto-tool-choice|tools param requires|support (tool|function)"
     r"|(tools?|tool[ _](use|calling|choice)|function calling)\W+(is |are )?(not |un)supported"
@@ -61,21 +67,6 @@ class NoToolCalling(ModelError):
         )
 
 
-def check_finished(metadata: Json) -> None:
-    """Some servers report a failed generation inside a 200, beside the text written so far."""
-    if failed := _endings(metadata) & _FAILED:
-        raise Passing(f"The server gave up on its reply ({min(failed)}). Check its log.")
-
-
-def is_cut_off(metadata: Json) -> bool:
-    return bool(_endings(metadata) & {"length", "max_tokens", "incomplete"})
-
-
-def _endings(metadata: Json) -> set[str]:
-    names = ("finish_reason", "stop_reason", "done_reason", "status")
-    return {str(metadata.get(name)).lower() for name in names}
-
-
 def too_large() -> ModelError:
     return ModelError(
         f"The reply is over the limit of {MAX_REPLY_CHARS:,} characters "
@@ -103,6 +94,9 @@ def quote(error: BaseException, secrets: list[str]) -> str:
 
 def status_of(error: BaseException) -> int | None:
     """The failure's HTTP status, which may be on its cause, or in the body of a 200."""
+    for kind, known in _STATUSES.items():
+        if isinstance(error, kind):
+            return known
     for holder in (error, getattr(error, "response", None), error.__cause__):
         for name in ("status_code", "code"):
             status = getattr(holder, name, None)
@@ -112,17 +106,18 @@ def status_of(error: BaseException) -> int | None:
     return int(inner[1]) if inner else None
 
 
-def classify(error: Exception, who: str, secrets: list[str], answered: bool) -> ModelError:
+def classify(error: Exception, who: str, secrets: list[str], answered: bool) -> MprError:
     """`answered`: this model has replied before, so its address and settings are right."""
     causes = list(_causes(error))
-    if ours := next((cause for cause in causes if isinstance(cause, ModelError)), None):
+    if ours := next((cause for cause in causes if isinstance(cause, MprError)), None):
         return ours
     kinds = " ".join(type(cause).__name__ for cause in causes)
     said = quote(error, secrets)
     status, text = status_of(error), _text_of(error)
     if status == 402 or _NO_CREDIT.search(text):
         return ModelError(f"The account for {who} is out of credit. Add some. ({said})", True)
-    if status != 429 and ("ContextOverflow" in kinds or status == 413 or _OVERFLOW.search(text)):
+    too_long = isinstance(error, typed.ContextOverflowError) or status == 413
+    if too_long or (status != 429 and _OVERFLOW.search(text)):
         return ContextOverflow(f"The prompt is longer than the context of {who}. ({said})")
     if status in (401, 403) or _BAD_KEY.search(text):
         fix = "Check the key: api_key_env in mpr.toml names the variable that holds it."
@@ -138,11 +133,12 @@ def classify(error: Exception, who: str, secrets: list[str], answered: bool) -> 
     if status is not None or "unexpected keyword argument" in said:
         fix = "Check its settings in mpr.toml."
         return ModelError(f"{who} refused the request. {fix} ({said})", not answered)
+    # ModelConnectionError also stands for a connection that broke, so only the cause can tell.
     if re.search("ConnectError|ConnectTimeout|ConnectionRefused", kinds):
         reason = one_line(redact(str(causes[-1]), secrets), 200)
         message = f"Cannot reach {who}. Start the server, or correct --base-url. ({reason})"
         return Passing(message, True) if answered else ModelError(message, True)
-    if "Timeout" in kinds:
+    if isinstance(error, typed.ModelTimeoutError) or "Timeout" in kinds:
         return Passing(f"{who} did not answer in time. Raise timeout in mpr.toml if it is slow.")
     return Passing(f"The answer of {who} was broken or cut off. Check the server. ({said})")
 

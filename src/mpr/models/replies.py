@@ -71,8 +71,6 @@ def incomplete(message: "AIMessage") -> str | None:
     blocks = [block for block in message.content if isinstance(block, dict)]
     if message.additional_kwargs.get("refusal") or any(b.get("type") == "refusal" for b in blocks):
         endings.append("refusal")
-    if metadata.get("done") is False:  # Ollama
-        endings.append("unfinished")
     # Beside a finish_reason, vLLM's stop_reason is the token or the text that ended the reply.
     if metadata.get("finish_reason") == "stop":
         endings.remove(metadata.get("stop_reason"))

@@ -15,6 +15,8 @@ from pydantic import (
 )
 
 IN_PROCESS = ("local", "lexical")
+MODEL_FREE = ("lexical", "random")
+"""Actors that need no model: they only choose among the actions on offer."""
 
 # The prefixes of LangChain's init_chat_model, which is slow to import. A test keeps them equal.
 PROVIDERS = """

@@ -21,7 +21,7 @@ from mpr.memory.rules.vocabulary import Vocabulary, check_rule
 from mpr.memory.store import curation
 from mpr.memory.store.memory import RuleMemory
 from mpr.models.budget import Budget
-from mpr.models.lexical import CHOOSERS
+from mpr.models.spec import MODEL_FREE
 from mpr.nodes.commit import with_lesson
 from mpr.nodes.context import Context
 from mpr.nodes.state import Job
@@ -167,7 +167,7 @@ class Fork:
         return changed, settings
 
     def _lessons(self, original: Episode) -> list[str]:
-        if original["actor"] in CHOOSERS or not reads_notes(original["settings"]):
+        if original["actor"] in MODEL_FREE or not reads_notes(original["settings"]):
             return []
         before = takewhile(lambda row: row["id"] != original["id"], self.run.rows.values())
         own = (r for r in before if r["kind"] == "attempt" and r["task"] == original["task"])

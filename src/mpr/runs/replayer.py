@@ -11,7 +11,7 @@ from mpr.errors import InputError
 from mpr.memory.recall.embedding import open_embeddings
 from mpr.memory.store.memory import RuleMemory
 from mpr.models.budget import Budget
-from mpr.models.lexical import CHOOSERS
+from mpr.models.spec import MODEL_FREE
 from mpr.nodes.context import Context
 from mpr.records import Episode
 from mpr.rule import StoredRule
@@ -32,7 +32,7 @@ class Replayer:
     ) -> None:
         # `learn` stays, since it decides what a retry enforces. Nobody commits a fork's job.
         settings = Settings.from_json(original["settings"]).but(reflect=False, plans=0)
-        if name_of(actor) in CHOOSERS or not settings.guidance:
+        if name_of(actor) in MODEL_FREE or not settings.guidance:
             embeddings = DeterministicFakeEmbedding(size=2)  # Nothing is recalled: load no model.
         self._embeddings, self.on_step = embeddings, on_step
         spec = AgentSpec(environment, {"actor": actor}, None, settings)

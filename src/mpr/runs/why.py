@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from mpr.errors import InputError
-from mpr.models.lexical import CHOOSERS
+from mpr.models.spec import MODEL_FREE
 from mpr.records import Episode, Usage, add_usage, calls_of
 from mpr.runs.findings import (
     FORMAT,
@@ -51,7 +51,7 @@ class Experiment:
 
     def deeds(self, fork_spec: ForkSpec) -> list[str]:
         """What the user must agree to, as the end of "This would ..."."""
-        if fork_spec.actor.model in CHOOSERS or not self.suspects:
+        if fork_spec.actor.model in MODEL_FREE or not self.suspects:
             return fork_spec.unvouched
         steps = self.original["settings"]["max_steps"]
         size = f"forks of up to {steps} steps, at most {self.max_forks} of them"
