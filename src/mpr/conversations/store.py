@@ -1,84 +1,556 @@
-"""Recorded turns on disk: ROOT/NAMESPACE/DAY/RUN_ID, each a run folder of one episode.
+"""Recorded turns and verdicts, in SQLite or PostgreSQL.
 
-A folder for each turn means that writers share no file but the day's index, and that recording
-reads no history. A folder for each day means that expiry looks at no turn. Beside its episode, a
-turn holds what it added to the conversation, and names the turn before it.
+A turn is one row. It holds the events that it added to its thread, and names the turn before it.
 """
 
+import hashlib
+import json
+import re
+import secrets
 import shutil
-from collections.abc import Mapping
-from contextlib import suppress
-from datetime import UTC, date, datetime
-from functools import lru_cache
+import socket
+import time
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+from functools import cached_property
 from pathlib import Path
+from typing import Any, Literal, NamedTuple, NotRequired, cast
 from uuid import uuid4
 
-from mpr.conversations.recorded import DAY, INDEX, NAMESPACE, RUN_ID, TURN, Recorded, RecordedTurn
-from mpr.conversations.values import dump
+import sqlalchemy as sa
+from typing_extensions import TypedDict
+
+from mpr import sql
+from mpr.conversations import tables
+from mpr.conversations.folders import Conversations as Conversations  # MOVED
+from mpr.conversations.model import (
+    Conversation,
+    Event,
+    Tool,
+    ToolCall,
+    calls_in,
+    request_of,
+    searched,
+)
+from mpr.conversations.redaction import Redactor, mentions
+from mpr.conversations.tables import FILE, FORMAT, turns, uses
+from mpr.conversations.values import dump, parse
+from mpr.conversations.values import whole as encodable
 from mpr.errors import InputError, StorageError
-from mpr.files import write, write_whole
+from mpr.records import Json
 from mpr.rule import digest, key_of
+from mpr.text import one_line
+
+SUFFIX = "-conversations"
+RUN_ID = re.compile(r"[A-Za-z0-9_-]{1,64}")
+STANDINGS = ("failed", "passed", "unjudged")
+SAMPLE_TURNS, SAMPLE_PER_THREAD, SAMPLE_EVENTS = 200, 20, 20_000
+"""The most that a sample holds, for each tool and each kind of verdict."""
+ATTACHED = ".holds-conversations"
+"""A purge deletes only folders that have this file, whatever the database says."""
+DAMAGED = "damaged"
+"""The folder for old turns that could not be read."""
+_BATCH = 500
+_LINKED = ("seq", "id", "task", "branch", "size", "digest", "tools_digest", "masks", "request")
+_LINK = [turns.c[name] for name in _LINKED]
+
+Row = sa.Row[Any]
+
+
+class Judgement(TypedDict):
+    passed: bool
+    comment: NotRequired[str]
+    judged_by: NotRequired[Literal["person", "evaluator", "model"]]
+    blamed: NotRequired[str]
+    whole: NotRequired[bool]
+    """It is about the whole thread up to this turn, and replaces the earlier turns' verdicts."""
+    by: NotRequired[str]
+    at: NotRequired[str]
+
+
+class ConversationStore:
+    """Nothing is opened until it is used, and reading a folder that has no turns creates nothing.
+
+    `location` is a folder or a PostgreSQL URL. `redact` gets each text, and returns what to keep.
+    """
+
+    def __init__(self, location: str | Path, redact: Callable[[str], str] | None = None) -> None:
+        if not str(location).strip():
+            raise InputError("`conversations` is empty. Give a folder or a PostgreSQL URL.")
+        self.folder = None if sql.is_url(location) else Path(location).expanduser().resolve()
+        if self.folder and self.folder.is_file():
+            raise InputError(f"{self.folder} is a file. Conversations are kept in a folder.")
+        self.engine = sql.engine_for(self.folder / FILE if self.folder else location)
+        self.name = str(self.folder or sql.name_of(self.engine))
+        """The location, without any password."""
+        self._hook = redact
+
+    @property
+    def exists(self) -> bool:
+        from mpr.conversations.legacy import old_folders
+
+        folder = self.folder
+        return folder is None or (folder / FILE).exists() or bool(old_folders(folder))
+
+    @cached_property
+    def redactor(self) -> Redactor:
+        """With the database's own key, so that all who share it make the same masks. Its first
+        use makes the tables, and takes in what earlier releases left in the folder."""
+        from mpr.conversations.legacy import migrate
+
+        sql.create_tables(self.engine, tables.metadata)
+        with sql.reading(self.engine) as db:
+            found = _settings(db)
+        if not found:
+            new = {"format": str(FORMAT), "key": secrets.token_hex(32)}
+            with sql.writing(self.engine) as db:
+                add = sql.insert(db, tables.settings).on_conflict_do_nothing()
+                db.execute(add, [{"name": name, "value": value} for name, value in new.items()])
+                found = _settings(db)
+        if int(found["format"]) > FORMAT:
+            raise InputError(
+                f"{self.name} was recorded by a later release. Upgrade meta-policy-reflexion."
+            )
+        masking = Redactor(key=bytes.fromhex(found["key"]))
+        if self.folder:
+            migrate(self.folder, self.engine, masking)
+        return replace(masking, hook=self._hook)
+
+    def rows(self, query: sa.Executable) -> Sequence[Row]:
+        if not self.exists:
+            return []
+        _ = self.redactor
+        with sql.reading(self.engine) as db:
+            return db.execute(query).all()
+
+    @contextmanager
+    def _writing(self, *lock: str) -> Iterator[sa.Connection]:
+        _ = self.redactor
+        with sql.writing(self.engine, " ".join(lock) or None) as db:
+            yield db
+
+    def close(self) -> None:
+        self.engine.dispose()
+
+    # Recording
+
+    def new_id(self, namespace: str, wanted: str | None = None) -> str:
+        """The host's run id, unless that is taken or unfit to be typed in a command."""
+        if wanted and RUN_ID.fullmatch(wanted) and not self.has(namespace, wanted):
+            return wanted
+        return str(uuid4())
+
+    def save(
+        self,
+        namespace: str,
+        conversation: Conversation,
+        previous: str | None = None,
+        *,
+        whole: bool = True,
+        gap: bool = False,
+        ended: bool = True,
+    ) -> str:
+        """Mask a conversation, and store what its last turn added, in place of any earlier save.
+
+        The turn before it is found by its events. Unless `whole`, they are only those since the
+        turn `previous`. `gap` says that a turn between the two was not recorded.
+        """
+        space, run_id, events = key_of(namespace), conversation["id"], conversation["events"]
+        if whole:
+            digests = self._digests(events)
+            before = self._turn_before(space, conversation, previous, digests)
+        else:
+            before = next(
+                iter(self.rows(sa.select(*_LINK).where(_is(space, previous or "")))), None
+            )
+            digests = self._digests(events, before.digest if before else "")
+        known = before.size if before and whole else 0
+        body = conversation | {"events": events[known:]}
+        body["judged_from"] = conversation.get("judged_from", known) - known
+        if gap or (previous and not before and not whole):
+            body["partial"] = True
+        elif previous and not before and not self.has(namespace, previous):
+            body = _without_earlier_turns(body)
+        masks = set(before.masks.split() if before else ())
+        redactor = self.redactor.knowing(conversation, masks)
+        body = redactor.conversation(body)
+        columns = {
+            "size": (before.size if before else 0) + len(body["events"]),
+            "digest": digests[-1],
+            "masks": " ".join(sorted(masks | redactor.masks)),
+            "request": before.request if before else request_of(body),
+            "thread": thread_key(conversation["thread"]) if "thread" in conversation else None,
+        }
+        with self._writing(space, run_id) as db:
+            put_turn(db, namespace, body, before, columns)
+            if ended:
+                calls = tables.calls.update().filter_by(space=space, run=run_id)
+                db.execute(calls.values(ended=time.time()))
+            # A password is often typed first, and known for one only when a tool is given it.
+            if has_new_secrets := bool(redactor.masks - masks):
+                _mask_again(db, space, run_id, replace(redactor, hook=None))
+        if has_new_secrets:
+            self._empty_journal(seconds=0.05)
+        return run_id
+
+    def task_of(self, namespace: str, events: list[Event]) -> str | None:
+        """For a host that names no thread: the `task` of the turn that these events continue."""
+        asked = Conversation(id="", events=events)
+        before = self._turn_before(key_of(namespace), asked, None, self._digests(events))
+        return before.task if before else None
+
+    def _turn_before(
+        self, space: str, conversation: Conversation, previous: str | None, digests: list[str]
+    ) -> Row | None:
+        """The longest recorded conversation of its thread that this one begins with."""
+        end = conversation.get("judged_from", len(digests))
+        if not any(
+            e["type"] == "call" or e["by"] != "system" for e in conversation["events"][:end]
+        ):
+            return None
+        query = sa.select(*_LINK).where(turns.c.digest.in_(digests[1 : end + 1][-_BATCH:]))
+        # As an expression, so that SQLite does not prefer the index of a whole namespace.
+        query = query.where(turns.c.space + "" == space, turns.c.id != conversation["id"])
+        thread = thread_key(conversation["thread"]) if "thread" in conversation else ""
+        same = (sa.func.coalesce(turns.c.thread, "") == thread, turns.c.id == (previous or ""))
+        order = (turns.c.size.desc(), same[1].desc(), turns.c.seq.desc())
+        return next(iter(self.rows(query.where(sa.or_(*same)).order_by(*order).limit(1))), None)
+
+    def _digests(self, events: Sequence[Event], start: str = "") -> list[str]:
+        """Of the first 0, 1, 2... events, but for what a host that sends them again would lack."""
+        found, key = [start], self.redactor.key or b""
+        for event in events:
+            said = event["type"] == "said"
+            names = ("by", "text") if said else ("name", "args", "status", "result")
+            data = dump([found[-1], *(cast(Json, event)[name] for name in names)])
+            found.append(hashlib.blake2b(data, key=key, digest_size=12).hexdigest())
+        return found
+
+    @contextmanager
+    def calls(self, namespace: str, thread: str, since: float) -> Iterator["ThreadCalls"]:
+        """Exclusive for the thread, in all processes. In SQLite it holds up every other write, so
+        nothing slow belongs inside."""
+        space, thread = key_of(namespace), thread_key(thread)
+        with self._writing("calls", space, thread) as db:
+            yield ThreadCalls(db, self.redactor, space, thread, since)
+
+    # Reading
+
+    def has(self, namespace: str, run_id: str) -> bool:
+        return bool(self.rows(sa.select(turns.c.seq).where(_is(key_of(namespace), run_id))))
+
+    def get(self, namespace: str, run_id: str) -> Conversation:
+        """All of the thread up to the end of one turn, with that turn's verdict."""
+        return conversation_from(self.chain(namespace, run_id))
+
+    def chain(self, namespace: str, run_id: str) -> Sequence[Row]:
+        """The rows of a turn and of those before it, oldest first."""
+        if rows := self.rows(_chain(_is(key_of(namespace), run_id))):
+            return rows
+        raise InputError(
+            f"{self.name} has no turn `{one_line(run_id, 80)}` in the namespace {namespace!r}. "
+            "Give a result's `mpr_run_id` and its namespace, within the retention period."
+        )
+
+    def latest_of(self, namespace: str, thread_id: str) -> str | None:
+        """The last turn of one of the host's threads."""
+        query = sa.select(turns.c.id).filter_by(thread=thread_key(thread_id))
+        query = query.where(turns.c.space + "" == key_of(namespace))
+        return next(
+            (row.id for row in self.rows(query.order_by(turns.c.seq.desc()).limit(1))), None
+        )
+
+    def namespaces(self) -> list[str]:
+        return sorted(parse(row.name) for row in self.rows(sa.select(tables.namespaces)))
+
+    def conversations(self, namespace: str | None = None) -> Iterator[Conversation]:
+        """Each turn as `get` gives it, oldest first, but for those that a verdict on their whole
+        thread covers. None is all namespaces."""
+        query = sa.select(turns.c.seq).where(turns.c.standing != "covered")
+        if namespace is not None:
+            query = query.filter_by(space=key_of(namespace))
+        last = 0
+        while page := self.rows(query.where(turns.c.seq > last).order_by("seq").limit(_BATCH)):
+            last = page[-1].seq
+            yield from self._conversations([row.seq for row in page])
+
+    def sample(self, namespace: str, tools: Collection[str] = ()) -> list[Conversation]:
+        """The newest failed, passed and unrated turns: of all, and of those that called each of
+        these tools. Its cost does not depend on how many turns there are."""
+        chosen: set[int] = set()
+        for tool in {"", *map(_storable, tools)}:
+            for standing in STANDINGS:
+                newest = sa.select(uses.c.turn).filter_by(
+                    space=key_of(namespace), tool=tool, standing=standing
+                )
+                newest = newest.order_by(uses.c.turn.desc()).limit(2 * SAMPLE_TURNS)
+                query = sa.select(*_LINK).where(turns.c.seq.in_(newest))
+                chosen.update(_spread(self.rows(query.order_by(turns.c.seq.desc()))))
+        return list(self._conversations(sorted(chosen)))
+
+    def _conversations(self, wanted: list[int]) -> Iterator[Conversation]:
+        """Turns of one thread share their earlier events, which are read once."""
+        rows = {row.seq: row for row in self.rows(_chain(turns.c.seq.in_(wanted)))}
+        bodies = {seq: parse(row.body) for seq, row in rows.items()}
+        for seq in filter(rows.__contains__, wanted):
+            chain = [rows[seq]]
+            while chain[-1].previous in rows:
+                chain.append(rows[chain[-1].previous])
+            yield conversation_from(chain[::-1], [bodies[row.seq] for row in chain[::-1]])
+
+    # Verdicts
+
+    def judge(self, namespace: str, run_id: str, verdict: Judgement) -> None:
+        """Its comment is masked already. A person's verdict is not replaced by its opposite."""
+        with self._turn(namespace, run_id) as (db, row):
+            before = parse(row.verdict)
+            if before.get("judged_by") == "person" and before["passed"] != verdict["passed"]:
+                raise InputError(
+                    f"The turn {run_id} already has the opposite feedback. To undo what it "
+                    "taught, use `mpr rules retire`."
+                )
+            put_verdict(db, row, verdict)
+
+    def learned(self, namespace: str, run_id: str) -> dict[str, Json]:
+        """What each verdict on the turn has taught, oldest first, by a key of that verdict."""
+        rows = self.rows(sa.select(turns.c.learned).where(_is(key_of(namespace), run_id)))
+        return dict(parse(rows[0].learned)) if rows else {}
+
+    def add_learned(self, namespace: str, run_id: str, key: str, learned: Json) -> Json:
+        """The first to add a key wins, and its entry is returned. This fails after a purge."""
+        with self._turn(namespace, run_id) as (db, row):
+            known: dict[str, Json] = parse(row.learned)
+            known.setdefault(key, learned)
+            db.execute(turns.update().filter_by(seq=row.seq).values(learned=_json(known)))
+        return known[key]
+
+    @contextmanager
+    def _turn(self, namespace: str, run_id: str) -> Iterator[tuple[sa.Connection, Row]]:
+        with self._writing(key_of(namespace), run_id) as db:
+            row = db.execute(sa.select(turns).where(_is(key_of(namespace), run_id))).first()
+            if row is None:
+                raise InputError(f"The turn {one_line(run_id, 80)} has expired, or was purged.")
+            yield db, row
+
+    def log_verdicts(self, namespace: str) -> "LogVerdicts":
+        return LogVerdicts(self, key_of(namespace))
+
+    # Deleting
+
+    def attach(self, namespace: str, folder: Path) -> None:
+        """Have `purge` and `expire` delete a whole folder that quotes the namespace's turns. It
+        expires as a turn that is recorded now would."""
+        (folder / ATTACHED).touch()
+        where = {"host": socket.gethostname(), "path": str(folder.resolve())}
+        with self._writing() as db:
+            add = sql.insert(db, tables.attached).on_conflict_do_nothing()
+            db.execute(add, {"space": key_of(namespace), "time": now(), **where})
+
+    def attached(self, namespace: str) -> list[str]:
+        """The attached folders, as HOST:PATH if they are on another machine."""
+        rows = self.rows(sa.select(tables.attached).filter_by(space=key_of(namespace)))
+        return [r.path if r.host == socket.gethostname() else f"{r.host}:{r.path}" for r in rows]
+
+    def holds(self, namespace: str) -> bool:
+        """Whether `purge` has anything to delete."""
+        kinds = (turns, tables.calls, tables.log_verdicts, tables.attached)
+        queries = (sa.select(t.c.space).filter_by(space=key_of(namespace)) for t in kinds)
+        return any(self.rows(query.limit(1)) for query in queries)
+
+    def expire(self, days: int) -> None:
+        """Delete what every namespace recorded more than this many whole days (UTC) ago."""
+        first = (datetime.now(UTC) - timedelta(days=min(days, 100_000))).date().isoformat()
+        self._delete(lambda table: table.c.time < first, ())
+        for day in self.folder.glob(f"{DAMAGED}/*/????-??-??") if self.folder else ():
+            if day.name < first:
+                _delete_folder(day)
+
+    def purge(self, namespace: str) -> list[str]:
+        """Returns the attached folders that are left, because they are on other machines."""
+        space = key_of(namespace)
+        self._delete(lambda table: table.c.space == space, (tables.log_verdicts, tables.namespaces))
+        if self.folder and (self.folder / DAMAGED / space).exists():
+            _delete_folder(self.folder / DAMAGED / space)
+        return self.attached(namespace)
+
+    def _delete(
+        self, chosen: Callable[[sa.Table], sa.ColumnElement[bool]], more: Sequence[sa.Table]
+    ) -> None:
+        if not self.exists:
+            return
+        for row in self.rows(sa.select(tables.attached).where(chosen(tables.attached))):
+            if (Path(row.path) / ATTACHED).exists():
+                _delete_folder(Path(row.path))
+            elif row.host != socket.gethostname():
+                continue
+            with self._writing() as db:
+                db.execute(tables.attached.delete().filter_by(**row._asdict()))
+        for table in (turns, tables.calls):
+            # In batches, so that turns can be recorded meanwhile.
+            batch = sa.select(table.c.seq).where(chosen(table)).limit(_BATCH)
+            deleted = _BATCH
+            while deleted == _BATCH:
+                with self._writing() as db:
+                    deleted = db.execute(table.delete().where(table.c.seq.in_(batch))).rowcount
+        with self._writing() as db:
+            for table in more:
+                db.execute(table.delete().where(chosen(table)))
+        if not self._empty_journal(seconds=5):
+            raise StorageError(
+                f"A reader of {self.name} keeps deleted words in its journal. Try again."
+            )
+
+    def _empty_journal(self, seconds: float) -> bool:
+        """SQLite overwrites what is deleted, but its write-ahead log keeps the earlier pages."""
+        if self.folder is None:
+            return True
+        with sql.reading(self.engine) as db:
+            # All writers wait while this waits for readers.
+            db.exec_driver_sql(f"PRAGMA busy_timeout = {seconds * 1000:.0f}")
+            try:
+                return not db.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").one()[0]
+            finally:
+                db.exec_driver_sql(f"PRAGMA busy_timeout = {sql.BUSY_SECONDS * 1000}")
+
+
+class ThreadCalls:
+    """The calls on one thread, of turns that had not ended by some time."""
+
+    def __init__(
+        self, db: sa.Connection, redactor: Redactor, space: str, thread: str, since: float
+    ) -> None:
+        self._db, self._redactor, self._since = db, redactor, since
+        self._where = {"space": space, "thread": thread}
+
+    @cached_property
+    def others(self) -> list[tuple[str, ToolCall]]:
+        """Each with its run id, in the order in which they were first put."""
+        calls = tables.calls
+        query = sa.select(calls).filter_by(**self._where).order_by(calls.c.seq)
+        query = query.where(calls.c.ended.is_(None) | (calls.c.ended > self._since))
+        return [(row.run, parse(row.body)) for row in self._db.execute(query)]
+
+    def put(self, run_id: str, call: ToolCall, context: Conversation | None = None) -> None:
+        """Add a call, or replace it. The tools and events of `context` say what is secret."""
+        around = context or Conversation(id=run_id, events=[])
+        kept = self._redactor.knowing(around | {"events": [*around["events"], call]}).call(call)
+        # A live rule would compare these with values that are not masked.
+        if changed := [
+            name for name in call["args"] if kept["args"].get(name) != call["args"][name]
+        ]:
+            kept["cut_args"] = sorted({*kept.get("cut_args", ()), *changed})
+        if kept["result"] != call["result"]:
+            kept["cut"] = True
+        key = {"run": run_id, "call": digest([call.get("message"), call["id"]])[:24]}
+        state = {"body": _json(kept), "ended": None}
+        add = sql.insert(self._db, tables.calls).values(**self._where, **key, **state, time=now())
+        self._db.execute(add.on_conflict_do_update(index_elements=["space", *key], set_=state))
+
+    def forget(self, run_id: str) -> None:
+        """Drop a turn's calls, which have been undone."""
+        self._db.execute(tables.calls.delete().filter_by(**self._where, run=run_id))
+
+
+class Given(NamedTuple):
+    passed: bool
+    comment: str
+    by: str
+    at: str
+
+
+class LogVerdicts:
+    """People's verdicts on the conversations of logs, so that no log is ever changed. A
+    conversation is known by its id and its first request, since two logs may share ids."""
+
+    def __init__(self, store: ConversationStore, space: str) -> None:
+        self._store, self._space = store, space
+        query = sa.select(tables.log_verdicts).filter_by(space=space).order_by("at")
+        self._given: dict[str, dict[str, Given]] = {}
+        for row in store.rows(query):
+            given = Given(**parse(row.body))
+            self._given.setdefault(parse(row.conversation), {})[row.request] = given
+
+    def on(self, id: str, request: str) -> Given | None:
+        return self._given[id].get(_request_key(request)) if id in self._given else None
+
+    def add(self, conversation: Conversation, given: Given) -> None:
+        """The latest verdict on a conversation counts, and the earlier ones are kept."""
+        redactor = self._store.redactor.knowing(conversation | {"comment": given.comment})
+        given = given._replace(comment=redactor.text(given.comment))
+        id_, request = conversation["id"], _request_key(request_of(conversation))
+        with sql.writing(self._store.engine) as db:
+            put_log_verdict(db, self._space, id_, request, given, now())
+        self._given.setdefault(id_, {})[request] = given
+
+
+# Finding a store
+
+
+class Located(NamedTuple):
+    store: ConversationStore
+    namespace: str | None = None
+    run_id: str | None = None
 
 
 def beside(memory: str | Path | None) -> Path | None:
     """The usual place. It is outside the memory, so that sharing rules shares no conversation."""
-    if memory is None or "://" in str(memory):
+    if memory is None or sql.is_url(memory):
         return None
-    return Path(f"{Path(memory).expanduser().resolve()}-conversations")
+    return Path(f"{Path(memory).expanduser().resolve()}{SUFFIX}")
 
 
-class Conversations:
-    def __init__(self, root: Path) -> None:
-        self.root = root
+def store_for(
+    memory: str | Path | None,
+    conversations: str | Path | None = None,
+    redact: Callable[[str], str] | None = None,
+) -> ConversationStore | None:
+    """The store that `conversations` names, or else the one beside a memory's folder."""
+    location = beside(memory) if conversations is None else conversations
+    return None if location is None else ConversationStore(location, redact)
 
-    def claim(self, namespace: str, wanted: str | None) -> Path:
-        """A new folder, named by the host's run id unless that is taken or unfit as a name."""
-        day = _day_folder(self.root, namespace, today())
-        if not day.is_dir():
-            self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
-            day.mkdir(parents=True, exist_ok=True)
-        if wanted and RUN_ID.fullmatch(wanted) and not self.recorded(namespace).path(wanted):
-            with suppress(FileExistsError):
-                (day / wanted).mkdir()
-                return day / wanted
-        path = day / str(uuid4())
-        path.mkdir()
-        return path
 
-    def find(self, namespace: str, run_id: str) -> Path:
-        if path := self.recorded(namespace).path(run_id):
-            return path
-        raise InputError(
-            f"The namespace {namespace!r} has no recorded run {run_id[:80]!r}. Give the result's "
-            "`mpr_run_id` and its namespace, within the retention period."
-        )
+def address_of(store: ConversationStore, namespace: str, run_id: str) -> Path | str:
+    """What names one turn to the commands. No file has this path."""
+    store.chain(namespace, run_id)
+    key = key_of(namespace)
+    return store.folder / key / run_id if store.folder else f"{store.name}#{key}/{run_id}"
 
-    def latest_of(self, namespace: str, thread_id: str) -> Path | None:
-        """The last turn of one of the host's threads."""
-        recorded, key = self.recorded(namespace), thread_key(thread_id)
-        rows = (row for row in reversed(recorded.listings.values()) if row["thread"] == key)
-        return next((recorded.path(row["id"]) for row in rows), None)
 
-    def recorded(self, namespace: str) -> Recorded:
-        return Recorded(self.root / key_of(namespace))
-
-    def save(self, path: Path, turn: RecordedTurn) -> None:
-        write_whole(f"{path}/{TURN}", dump(turn))
-
-    def add_to_index(self, path: Path, fields: Mapping[str, object]) -> None:
-        """The fields of a `Listing`, or those that have changed."""
-        write(path.with_name(INDEX), dump({"id": path.name, **fields}) + b"\n", append=True)
-
-    def expire(self, days: int) -> None:
-        for day in list(self.root.glob(f"{NAMESPACE}/{DAY}")):
-            if (today() - date.fromisoformat(day.name)).days > days:
-                _delete(day)
-
-    def has(self, namespace: str) -> bool:
-        return bool(self.recorded(namespace).days)
-
-    def purge(self, namespace: str) -> None:
-        _delete(self.root / key_of(namespace))
+def locate(place: str | Path, conversations: str | Path | None = None) -> Located | None:
+    """What a command's argument names: a URL, a folder of turns, a memory that has one beside
+    it, or an `address_of` a turn. None for anything else, such as a log. An address has no
+    password, so `conversations`, the setting, is used if it names the same database."""
+    inner: Sequence[str]
+    if sql.is_url(place):
+        url, _, turn = str(place).rpartition("#")
+        if not re.fullmatch(rf"[0-9a-f]{{24}}/{RUN_ID.pattern}", turn):
+            url, turn = str(place), ""
+        store, inner = ConversationStore(url), turn.split("/") if turn else ()
+        if conversations and (configured := ConversationStore(conversations)).name == url:
+            store = configured
+    else:
+        path = Path(place).expanduser().resolve()
+        path = path.parent if path.name == FILE else path
+        # Below the folder come a namespace's key, perhaps a day (in format 1), and a run id.
+        keyed = [
+            each for each in (path, *path.parents[:2]) if re.fullmatch("[0-9a-f]{24}", each.name)
+        ]
+        roots = [path, Path(f"{path}{SUFFIX}"), *(each.parent for each in keyed)]
+        stores = (ConversationStore(root) for root in roots if root.is_dir())
+        if (found := next((each for each in stores if each.exists), None)) is None:
+            return None
+        store, root = found, Path(found.name)
+        inner = path.relative_to(root).parts if root in path.parents else ()
+    if not inner:
+        return Located(store)
+    namespace = next((name for name in store.namespaces() if key_of(name) == inner[0]), None)
+    if namespace is None:
+        raise InputError(f"{store.name} no longer has that namespace. It may have been purged.")
+    is_turn = len(inner) > 1 and not re.fullmatch(r"\d{4}-\d\d-\d\d", inner[-1])
+    return Located(store, namespace, inner[-1] if is_turn else None)
 
 
 def thread_key(thread_id: object) -> str:
@@ -86,19 +558,213 @@ def thread_key(thread_id: object) -> str:
     return digest(str(thread_id))[:16]
 
 
-def today() -> date:
-    return datetime.now(UTC).date()
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="microseconds")
 
 
-@lru_cache(maxsize=256)
-def _day_folder(root: Path, namespace: str, day: date) -> Path:
-    return root / key_of(namespace) / day.isoformat()
+# From conversations to rows, and back
 
 
-def _delete(folder: Path) -> None:
-    # Another process may be deleting the same files, or adding one.
-    for _ in range(3):
-        shutil.rmtree(folder, ignore_errors=True)
-        if not folder.exists():
-            return
-    raise StorageError(f"Cannot delete all of {folder}. Check its permissions, then try again.")
+def put_turn(
+    db: sa.Connection, namespace: str, body: Conversation, before: Row | None, columns: Json
+) -> None:
+    """`body` is masked, and has only the new events. `columns` are those that it cannot give."""
+    space, run_id, kept = key_of(namespace), body["id"], cast(Json, body.copy())
+    verdict = {name: kept.pop(name) for name in Judgement.__annotations__ if name in kept}
+    task = kept.pop("task", run_id)
+    kept.pop("thread", None)
+    tools_digest = hashlib.sha256(dump(kept.get("tools", {}))).hexdigest()[:16]
+    if before and before.tools_digest == tools_digest:
+        kept.pop("tools", None)
+    own = body["events"][body.get("judged_from", 0) :]
+    old = db.execute(sa.select(turns.c.seq, turns.c.verdict).where(_is(space, run_id))).first()
+    row = {
+        "space": space,
+        "id": run_id,
+        "time": now(),
+        "task": before.task if before else task,
+        "previous": before.seq if before else None,
+        "branch": _branch(db, space, run_id, before),
+        "start": before.size if before else 0,
+        "tools_digest": tools_digest,
+        "standing": "unjudged",
+        "held": sum(call["status"] in ("refused", "challenged") for call in calls_in(own)),
+        "calls": len(calls_in(own)),
+        "rules": f" {' '.join(sorted({*body.get('recalled', ()), *rules_in(own)}))} ",
+        "verdict": "{}",
+        "body": _json(kept),
+        "words": _words(body["events"]),
+        **columns,
+        "request": _storable(columns["request"][:300]),
+    }
+    if old is None:
+        seq = db.execute(turns.insert().returning(turns.c.seq), {"learned": "{}", **row}).scalar()
+        add = sql.insert(db, tables.namespaces).on_conflict_do_nothing()
+        db.execute(add, {"space": space, "name": _json(namespace)})
+    else:
+        seq, earlier = old.seq, parse(old.verdict)
+        db.execute(turns.update().filter_by(seq=seq).values(row))
+        db.execute(uses.delete().filter_by(turn=seq))
+        if earlier.get("judged_by") == "person":
+            verdict = earlier
+    _add_uses(db, space, seq, own)
+    if "passed" in verdict:
+        saved = db.execute(sa.select(turns).filter_by(seq=seq)).one()
+        put_verdict(db, saved, cast(Judgement, verdict))
+
+
+def put_verdict(db: sa.Connection, row: Row, verdict: Judgement) -> None:
+    standing = "passed" if verdict["passed"] else "failed"
+    changes = {row.seq: "covered" if row.standing == "covered" else standing}
+    if verdict.get("whole"):
+        chain = db.execute(_chain(turns.c.seq == row.seq)).all()
+        changes = {each.seq: "covered" for each in chain} | changes
+        _add_uses(db, row.space, row.seq, conversation_from(chain)["events"])
+    each = [{"which": seq, "new": new} for seq, new in changes.items()]
+    for table, key in ((turns, turns.c.seq), (uses, uses.c.turn)):
+        update = table.update().where(key == sa.bindparam("which"))
+        db.execute(update.values(standing=sa.bindparam("new")), each)
+    words = f"{row.words}\n{folded(verdict.get('comment', ''))}"
+    db.execute(turns.update().filter_by(seq=row.seq).values(verdict=_json(verdict), words=words))
+
+
+def put_log_verdict(
+    db: sa.Connection, space: str, id_: str, request: str, given: Given, at: str
+) -> None:
+    row = {"space": space, "conversation": _json(id_), "request": request, "at": at}
+    add = sql.insert(db, tables.log_verdicts).on_conflict_do_nothing()
+    db.execute(add, row | {"body": _json(given._asdict())})
+
+
+def conversation_from(chain: Sequence[Row], bodies: Sequence[Json] = ()) -> Conversation:
+    """From the rows of consecutive turns. It is `partial` if any before the last is missing."""
+    bodies = bodies or [parse(row.body) for row in chain]
+    last, verdict = chain[-1], parse(chain[-1].verdict)
+    events = [event for body in bodies for event in body["events"]]
+    own = len(events) - len(bodies[-1]["events"]) + bodies[-1].get("judged_from", 0)
+    found = {"time": last.time, **bodies[-1], "task": last.task, "events": events}
+    found["judged_from"] = 0 if verdict.get("whole") else own
+    found["tools"] = next((body["tools"] for body in reversed(bodies) if "tools" in body), {})
+    found["partial"] = len(events) != last.size or any(body.get("partial") for body in bodies)
+    found |= {name: verdict[name] for name in Conversation.__annotations__ if name in verdict}
+    return cast(Conversation, found)
+
+
+def tools_of(db: sa.Connection, row: Row) -> dict[str, Tool]:
+    return conversation_from(db.execute(_chain(turns.c.seq == row.seq)).all())["tools"]
+
+
+def feedback_key(passed: bool, comment: str, whole: bool) -> str:
+    """Feedback with this key is learned from once."""
+    return digest([[passed, comment], whole])[:16]
+
+
+def rules_in(events: Sequence[Event]) -> Iterator[str]:
+    """The rules that held these calls and replies, or would have."""
+    for event in events:
+        yield from event.get("shadow", ())
+        if event["type"] == "call" and "rejection" in event and event["rejection"]["rule"]:
+            yield event["rejection"]["rule"]
+
+
+def folded(text: str) -> str:
+    """As a search compares it."""
+    return " ".join(_storable(text).casefold().split())
+
+
+def _is(space: str, run_id: str) -> sa.ColumnElement[bool]:
+    return (turns.c.id == _storable(run_id)) & (turns.c.space == space)
+
+
+def _chain(last: sa.ColumnElement[bool]) -> sa.Select[Any]:
+    links = sa.select(turns.c.seq, turns.c.previous).where(last).cte("links", recursive=True)
+    earlier = sa.select(turns.c.seq, turns.c.previous).join(links, turns.c.seq == links.c.previous)
+    wanted = sa.select(links.union(earlier).c.seq)
+    columns = [column for column in turns.c if column is not turns.c.words]
+    return sa.select(*columns).where(turns.c.seq.in_(wanted)).order_by(turns.c.start, turns.c.seq)
+
+
+def _without_earlier_turns(body: Conversation) -> Conversation:
+    """They have expired or were purged, and a later turn must not bring their words back."""
+    own, events = body["judged_from"], body["events"]
+    system: list[Event] = [e for e in events[:own] if e["type"] == "said" and e["by"] == "system"]
+    if len(system) == own:
+        return body
+    kept = [*system[-1:], *events[own:]]
+    return body | {"events": kept, "judged_from": len(system[-1:]), "partial": True}
+
+
+def _branch(db: sa.Connection, space: str, run_id: str, before: Row | None) -> str:
+    if before is None:
+        return run_id
+    later = sa.select(turns.c.seq).filter_by(space=space, branch=before.branch)
+    taken = db.execute(later.where(turns.c.seq > before.seq, turns.c.id != run_id).limit(1)).first()
+    return run_id if taken else str(before.branch)
+
+
+def _add_uses(db: sa.Connection, space: str, seq: int | None, events: list[Event]) -> None:
+    names = {"", *(_storable(call["name"])[:200] for call in calls_in(events))}
+    rows = [{"turn": seq, "tool": name, "space": space, "standing": "unjudged"} for name in names]
+    db.execute(sql.insert(db, uses).on_conflict_do_nothing(), rows)
+
+
+def _mask_again(db: sa.Connection, space: str, run_id: str, redactor: Redactor) -> None:
+    for row in db.execute(_chain(_is(space, run_id))).all():
+        body, verdict = parse(row.body), parse(row.verdict)
+        if not mentions([body, verdict, row.request], redactor.secrets):
+            continue
+        body["events"] = [redactor.event(event) for event in body["events"]]
+        if "comment" in verdict:
+            verdict["comment"] = redactor.text(verdict["comment"])
+        words = f"{_words(body['events'])}\n{folded(verdict.get('comment', ''))}"
+        changes = {"body": _json(body), "verdict": _json(verdict), "words": words}
+        changes["request"] = redactor.text(row.request)
+        changes["learned"] = _json(redactor.value(parse(row.learned)))
+        db.execute(turns.update().filter_by(seq=row.seq).values(changes))
+
+
+def _spread(rows: Sequence[Row]) -> Iterator[int]:
+    """The first of these turns that fit a sample. One long thread must not fill it."""
+    taken, room = Counter[str](), SAMPLE_EVENTS
+    for row in rows:
+        if taken[row.task] < SAMPLE_PER_THREAD and taken.total() < SAMPLE_TURNS and room > 0:
+            taken[row.task] += 1
+            room -= row.size
+            yield row.seq
+
+
+def _words(events: Sequence[Event]) -> str:
+    def unescaped(text: str) -> str:
+        return re.sub(r"(?:\\u[0-9a-fA-F]{4})+", lambda found: json.loads(f'"{found[0]}"'), text)
+
+    return "\n".join(folded(unescaped(searched(event))) for event in events)
+
+
+def _settings(db: sa.Connection) -> dict[str, str]:
+    return {row.name: row.value for row in db.execute(sa.select(tables.settings))}
+
+
+def _request_key(request: str) -> str:
+    return digest(request[:200])[:16]
+
+
+def _json(value: Any) -> str:
+    return dump(value).decode()
+
+
+def _storable(text: str) -> str:
+    """PostgreSQL's text cannot hold a NUL, and neither database half a surrogate pair."""
+    return encodable(text).replace("\0", " ")
+
+
+def _delete_folder(folder: Path) -> None:
+    """The mark goes last, so that a deletion that fails or is killed can be repeated."""
+    try:
+        for each in sorted(folder.iterdir(), key=lambda each: each.name == ATTACHED):
+            if each.is_dir() and not each.is_symlink():
+                shutil.rmtree(each)
+            else:
+                each.unlink()
+        folder.rmdir()
+    except OSError as error:
+        raise StorageError(f"Cannot delete {folder}: {error.strerror}. Delete it.") from error
