@@ -1,10 +1,13 @@
-"""Rules about one particular thing: a game's numbered thing, or an id or a name in a history."""
+"""Rules about one particular thing: a game's numbered thing, or a customer's id, name or data."""
 
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
+from mpr.conversations.model import Conversation
+from mpr.conversations.redaction import MASK, leaves
+from mpr.conversations.results import result_value
 from mpr.memory.learning.backtest import CallTrail, Precedent
 from mpr.memory.rules.cel import condition
 from mpr.memory.rules.past import Entry, comparable
@@ -18,6 +21,18 @@ _CODE = re.compile(r"\w@\w|[a-z][_#-]?\d{3}|^#?\d{5,}$")
 # "Ring a bell 2 times" counts something.
 _NUMBERED = re.compile(r"\b([^\W\d]+) ?(?:#|no\. |number )?\d+\b(?! (?:times|steps|turns)\b)")
 _WORDS = re.compile(r"[^\W_]+")
+COMMON_TO = 3
+"""A value that this many tasks share is no one customer's."""
+_IDENTIFIER = re.compile(
+    r"[\w.+-]{1,64}@[\w-]+(?:\.[\w-]+)+"  # An e-mail address.
+    r"|\d[\d ().-]{5,30}\d"  # A phone, card or account number.
+    r"|\b(?=\w{0,40}\d)(?=\w{0,40}[^\W\d])\w{6,}"  # A code.
+)
+_PERSONAL = re.compile(
+    r"(?i)^name$|(?:first|last|full|sur|user|customer|holder)_?name$|address\d?$|street|"
+    r"e-?mail$|phone|birth|^dob$|passport|iban|ssn|zip|post(?:al)?_?code"
+)
+_INTRODUCED = re.compile(r"(?i:\bI am|\bI.m|\bname is|\bthis is) ([A-Z]\w+(?: [A-Z]\w+)?)")
 
 
 def numbered_kinds(trails: Iterable[Precedent]) -> set[str]:
@@ -42,6 +57,57 @@ def too_particular(rule: Rule, kinds: Collection[str]) -> str | None:
                 "Say what holds for every such thing."
             )
     return None
+
+
+def quoted_data(text: str, conversations: Iterable[Conversation]) -> str | None:
+    """Why a rule may not hold this text, if it quotes a customer's data. The reason does not.
+
+    That is a secret, or an address, a long number, a code or a person's name from a conversation,
+    unless the agent's instructions or tools have it too, or several tasks share it.
+    """
+    if MASK.search(text):
+        return "It quotes a secret. Say what holds for every customer."
+    # A round number is a limit.
+    codes = {each for each in _IDENTIFIER.findall(text) if not re.fullmatch(r"\d+000(\.0+)?", each)}
+    # Where a name is also a word, such as Will, only a capital or quotes show which is meant.
+    names = set(re.findall(r"(?<=\w )[^\W\da-z_]\w+|(?<=['\"])[^\W\d]\w+", text))
+    tasks: dict[str, set[str]] = defaultdict(set)
+    for conversation in conversations:
+        for quote in _quotes(text, codes, names, conversation):
+            tasks[quote].add(conversation.get("task", conversation["id"]))
+    if any(len(each) < COMMON_TO for each in tasks.values()):
+        return "It quotes a customer's data. Say what holds for every customer."
+    return None
+
+
+def _quotes(
+    text: str, codes: Collection[str], names: Collection[str], conversation: Conversation
+) -> Iterator[str]:
+    ours, theirs = [str(conversation.get("tools", ""))], [conversation.get("comment", "")]
+    personal: set[str] = set()
+    for event in conversation["events"]:
+        if event["type"] == "said":
+            (ours if event["by"] == "system" else theirs).append(event["text"])
+            personal.update(_INTRODUCED.findall(event["text"]) if event["by"] == "user" else ())
+            continue
+        ours.append(event["name"])
+        data = [event["args"], event.get("context"), result_value(event["result"] or "")]
+        for field, value in leaves(data):
+            ours.append(field)
+            theirs.append(str(value))
+            if _PERSONAL.search(field):
+                personal.add(str(value))
+    public, private = (_spaced(" ".join(each).casefold()) for each in (ours, theirs))
+    words, known = _spaced(text.casefold()), {name.casefold() for name in names}
+    for code in (_spaced(each.casefold()) for each in codes):
+        if code in private and code not in public:
+            yield code
+    for value in personal:
+        spaced = _spaced(value.casefold())
+        if len(spaced.split()) > 1 and spaced in words and (spaced not in public or "@" in value):
+            yield spaced
+        elif len(spaced.split()) <= 3 and "@" not in value:
+            yield from (word for word in known & {*spaced.split()} if f" {word} " not in public)
 
 
 class Particulars:
@@ -100,25 +166,15 @@ class Particulars:
                         prompts[entry.text or ""].add(trail.task)
                     elif entry.call:
                         self._tools.add(entry.call["name"].casefold())
-                        for field, value in _fields([entry.call["args"], entry.value]):
-                            self._values[field][_text(value)].add(trail.task)
+                        for field, value in leaves([entry.call["args"], entry.value]):
+                            if field:
+                                self._values[field][_text(value)].add(trail.task)
             # A prompt that is made anew for each user holds that user's particulars.
             shared = [
                 text for text, tasks in prompts.items() if len(tasks) > 1 or len(prompts) == 1
             ]
             self._instructions = _spaced(" ".join(shared).casefold())
         return self._instructions
-
-
-def _fields(value: Any) -> Iterator[tuple[str, Any]]:
-    queue = [("", value)]
-    for field, each in queue:
-        if isinstance(each, dict):
-            queue.extend(each.items())
-        elif isinstance(each, list):
-            queue.extend((field, item) for item in each)
-        elif field and each is not None and not isinstance(each, bool):
-            yield field, each
 
 
 def _text(value: Any) -> str:

@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from mpr import sql
 from mpr.conversations import tables
 from mpr.conversations.model import Conversation
-from mpr.conversations.store import ConversationStore, conversation_from, folded, thread_key
+from mpr.conversations.store import ConversationStore, folded, own_part, thread_key
 from mpr.conversations.tables import turns, uses
 from mpr.conversations.values import parse
 from mpr.records import Decision, Json
@@ -153,11 +153,8 @@ def stream(
     with sql.reading(store.engine) as db:
         ordered = query.order_by(turns.c.space, turns.c.task, turns.c.seq)
         for row in db.execution_options(yield_per=500).execute(ordered):
-            body = parse(row.body)
-            turn = cast(Json, conversation_from([row], [body]))
-            turn["events"] = turn["events"][body.get("judged_from", 0) :]
-            covered = ("passed", "comment", "judged_by") if row.standing == "covered" else ()
-            for name in ("judged_from", "partial", *covered):
+            turn = cast(Json, own_part(row))
+            for name in ("passed", "comment", "judged_by") if row.standing == "covered" else ():
                 turn.pop(name, None)
             yield cast(Conversation, turn)
 

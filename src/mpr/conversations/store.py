@@ -246,6 +246,14 @@ class ConversationStore:
         """All of the thread up to the end of one turn, with that turn's verdict."""
         return conversation_from(self.chain(namespace, run_id))
 
+    def own_part(self, namespace: str, run_id: str) -> Conversation:
+        """One turn without those before it, which is quick in a thread of any length."""
+        rows = self.rows(sa.select(turns).where(_is(key_of(namespace), run_id)))
+        return own_part((rows or self.chain(namespace, run_id))[-1])
+
+    def verdict(self, namespace: str, run_id: str) -> Judgement | None:
+        return parse(self.chain(namespace, run_id)[-1].verdict) or None
+
     def chain(self, namespace: str, run_id: str) -> Sequence[Row]:
         """The rows of a turn and of those before it, oldest first."""
         if rows := self.rows(_chain(_is(key_of(namespace), run_id))):
@@ -290,6 +298,21 @@ class ConversationStore:
                 query = sa.select(*_LINK).where(turns.c.seq.in_(newest))
                 chosen.update(_spread(self.rows(query.order_by(turns.c.seq.desc()))))
         return list(self._conversations(sorted(chosen)))
+
+    def latest_judged(self, namespace: str, after: str = "") -> Sequence[Row]:
+        """The `id`, `task`, `standing` and `shadow` of the newest failed and passed turns, from
+        the turn `after` on if there is one. No conversation is read."""
+        space = key_of(namespace)
+        first = sa.func.coalesce(
+            sa.select(turns.c.seq).where(_is(space, after)).scalar_subquery(), 0
+        )
+        newest = sa.select(uses.c.turn).filter_by(space=space, tool="").where(uses.c.turn >= first)
+        kinds = (newest.filter_by(standing=each) for each in ("failed", "passed"))
+        chosen = (
+            turns.c.seq.in_(q.order_by(uses.c.turn.desc()).limit(SAMPLE_TURNS)) for q in kinds
+        )
+        columns = (turns.c.id, turns.c.task, turns.c.standing, turns.c.shadow)
+        return self.rows(sa.select(*columns).where(sa.or_(*chosen)))
 
     def _conversations(self, wanted: list[int]) -> Iterator[Conversation]:
         """Turns of one thread share their earlier events, which are read once."""
@@ -591,6 +614,7 @@ def put_turn(
         "held": sum(call["status"] in ("refused", "challenged") for call in calls_in(own)),
         "calls": len(calls_in(own)),
         "rules": f" {' '.join(sorted({*body.get('recalled', ()), *rules_in(own)}))} ",
+        "shadow": f" {' '.join({id_ for event in own for id_ in event.get('shadow', ())})} ",
         "verdict": "{}",
         "body": _json(kept),
         "words": _words(body["events"]),
@@ -648,6 +672,14 @@ def conversation_from(chain: Sequence[Row], bodies: Sequence[Json] = ()) -> Conv
     found["partial"] = len(events) != last.size or any(body.get("partial") for body in bodies)
     found |= {name: verdict[name] for name in Conversation.__annotations__ if name in verdict}
     return cast(Conversation, found)
+
+
+def own_part(row: Row) -> Conversation:
+    body = parse(row.body)
+    turn = conversation_from([row], [body])
+    turn["events"] = turn["events"][body.get("judged_from", 0) :]
+    del turn["judged_from"], turn["partial"]
+    return turn
 
 
 def tools_of(db: sa.Connection, row: Row) -> dict[str, Tool]:

@@ -43,6 +43,7 @@ turns = sa.Table(
     sa.Column("held", sa.Integer, nullable=False),
     sa.Column("calls", sa.Integer, nullable=False),
     sa.Column("rules", sa.Text, nullable=False, comment="Their ids, between spaces."),
+    sa.Column("shadow", sa.Text, nullable=False, comment="Those that would have held a call."),
     sa.Column("request", sa.Text, nullable=False, comment="How the thread's first one begins."),
     sa.Column("verdict", sa.Text, nullable=False, comment="JSON: a `Judgement`, or {}."),
     sa.Column("learned", sa.Text, nullable=False, comment="JSON: what each verdict taught."),
