@@ -1,30 +1,33 @@
-"""Find, before a condition runs, the names that do not exist and the types that cannot fit."""
+"""Find, before a condition runs, the names that do not exist and the types that cannot fit.
 
-from collections.abc import Sequence
+What a value may be is a Shape: a list of alternatives. Each is a JSON schema with one `type` and no
+`anyOf`, or `{}`, which may be anything. Nested schemas are opened when a condition reaches them.
+"""
+
+from collections.abc import Iterable, Sequence
 from itertools import product
+from typing import Any
 
 from mpr.errors import InputError
-from mpr.memory.rules.cel import times
-from mpr.memory.rules.cel.functions import FUNCTIONS
-from mpr.memory.rules.cel.patterns import read_pattern
-from mpr.memory.rules.cel.scanner import LOOPS
-from mpr.memory.rules.cel.shapes import (
-    Shape,
-    entries,
-    items,
-    kinds,
-    list_of,
-    members,
-    of_kinds,
-    require,
-    shape_of,
-    union,
-)
-from mpr.memory.rules.cel.tree import Node
-from mpr.memory.rules.cel.values import BUDGET, FOREIGN, NUMBERS, Fault, Run, kind, named
+from mpr.memory.rules.cel.functions import FUNCTIONS, TIME_PARTS, read_pattern, read_zone
+from mpr.memory.rules.cel.syntax import LOOPS, Node, require
+from mpr.memory.rules.cel.values import ALL_KINDS, FOREIGN, NUMBERS, Fault, Run, kind, named
 from mpr.records import Json
 
-_BOOL = of_kinds(["bool"])
+Shape = list[Json]
+ANYTHING: Shape = [{}]
+_MAX_ALTERNATIVES = 2000
+_KINDS = {
+    **{name: (name,) for name in ALL_KINDS},
+    "boolean": ("bool",),
+    "integer": ("int",),
+    "number": ("int", "double"),
+    "array": ("list",),
+    "object": ("map",),
+}
+_IMPLIED = {"properties": "map", "additionalProperties": "map", "items": "list"}
+_COMBINERS = ("anyOf", "oneOf", "allOf")
+_BOOL: Shape = [{"type": "bool"}]
 _ITEMS_NEEDED = {
     "sum": (*NUMBERS, "duration"),
     **dict.fromkeys(("min", "max"), (*NUMBERS, "string", "bool", "timestamp", "duration")),
@@ -97,6 +100,8 @@ def _shape(node: Node, scope: dict[int, Shape]) -> Shape:
     if node.op in ("field", "has"):
         found = _field(node.args[0], shapes[0], node.value)
         return found if node.op == "field" else _BOOL
+    if node.op == "about":
+        return [{"type": "map"}]
     if node.op == "list":
         return list_of(union(shapes))
     if node.op == "dict":
@@ -182,15 +187,14 @@ def _call(node: Node, shapes: list[Shape]) -> Shape:
 
 def _check_literal(node: Node) -> None:
     """Read a pattern, time, duration, zone, number or divisor now, if it is written out."""
-    last, run = node.args[-1], Run()
-    run.left, run.slots = BUDGET, [{}]
+    last, run = node.args[-1], Run([{}])
     if last.op != "literal":
         return
     try:
         if node.value == "matches":
             read_pattern(last.value)
-        elif node.value in times.TIME_PARTS:
-            times.read_zone(run, last.value)
+        elif node.value in TIME_PARTS:
+            read_zone(last.value)
         elif node.value in ("/", "%") and type(last.value) is int:
             FUNCTIONS["/"]["int", "int"].apply(run, 0, bool(last.value))
         elif len(node.args) == 1:
@@ -237,3 +241,95 @@ def _check_enum(node: Node, shape: Shape, other: Shape) -> None:
             if written["x-literal"] not in allowed:
                 what = alike[0].get("x-values", f"value of {node.label or 'that field'}")
                 require(str(written["x-literal"]), dict.fromkeys(map(str, allowed)), what)
+
+
+def of_kinds(names: Iterable[str]) -> Shape:
+    return [{"type": name} for name in dict.fromkeys(names)]
+
+
+def list_of(items: Shape) -> Shape:
+    return [{"type": "list", "items": {"anyOf": items}}]
+
+
+def kinds(shape: Shape) -> list[str]:
+    if any("type" not in one for one in shape):
+        return list(ALL_KINDS)
+    return list(dict.fromkeys(one["type"] for one in shape))
+
+
+def union(shapes: Iterable[Shape]) -> Shape:
+    found = {id(one): one for shape in shapes for one in shape}
+    return list(found.values()) if 0 < len(found) <= _MAX_ALTERNATIVES else ANYTHING
+
+
+def shape_of(schema: Any) -> Shape:
+    if not isinstance(schema, dict):
+        return ANYTHING
+    if not any(word in schema for word in _COMBINERS):
+        return _by_type(schema)
+    shape = _by_type({word: value for word, value in schema.items() if word not in _COMBINERS})
+    demands = [union(map(shape_of, schema[word])) for word in ("anyOf", "oneOf") if word in schema]
+    for demand in (*demands, *map(shape_of, schema.get("allOf", ()))):
+        shape = union(_both(one, other) for one in shape for other in demand)
+    return shape
+
+
+def _by_type(schema: Json) -> Shape:
+    if "const" in schema:
+        schema = {"enum": [schema["const"]], **schema}
+    declared = schema.get("type")
+    if declared in ALL_KINDS:
+        return [schema]
+    if declared is None:
+        names = [kind(value) for value in schema.get("enum", ())]
+        names = names or [name for word, name in _IMPLIED.items() if word in schema]
+    else:
+        names = declared if isinstance(declared, list) else [declared]
+    if not names or not all(isinstance(name, str) and name in _KINDS for name in names):
+        return ANYTHING
+    return [schema | one for one in of_kinds(k for name in names for k in _KINDS[name])]
+
+
+def _both(one: Json, other: Json) -> Shape:
+    if not one or not other:
+        return [one or other]
+    if one["type"] != other["type"]:
+        return []
+    merged = one | other
+    if "properties" in one and "properties" in other:
+        first, second = one["properties"], other["properties"]
+        shared = {key: {"allOf": [first[key], second[key]]} for key in first if key in second}
+        merged["properties"] = first | second | shared
+    if "items" in one and "items" in other:
+        merged["items"] = {"allOf": [one["items"], other["items"]]}
+    if "enum" in one and "enum" in other:
+        merged["enum"] = [value for value in one["enum"] if value in other["enum"]]
+    return [merged]
+
+
+def entries(one: Json, key: str | None = None) -> list[Shape]:
+    """What a map may hold under `key`, or under any key. Nothing, if it is closed to that key."""
+    listed = one.get("properties", {})
+    if key in listed:
+        return [shape_of(listed[key])]
+    others = one.get("additionalProperties", "properties" not in one)
+    found = [] if others is False else [shape_of(others)]
+    found += map(shape_of, one.get("patternProperties", {}).values())
+    return found if key is not None else [*found, *map(shape_of, listed.values())]
+
+
+def items(shape: Shape) -> Shape:
+    """The items of those alternatives that are lists."""
+    lists = (one for one in shape if one.get("type", "list") == "list")
+    return union(ANYTHING if "prefixItems" in one else shape_of(one.get("items")) for one in lists)
+
+
+def members(shape: Shape) -> Shape:
+    """What a loop or `in` finds in a value: a list's items, or a map's keys."""
+    return union(
+        shape_of(one.get("x-key-shape", {"type": "string"}))
+        if one.get("type") == "map"
+        else items([one])
+        for one in shape
+        if one.get("type", "list") in ("list", "map")
+    )

@@ -2,14 +2,19 @@
 
 import math
 import operator
+import re
+import string
 from collections.abc import Callable, Sequence
-from datetime import datetime, timedelta
-from functools import partial
+from datetime import UTC, datetime, timedelta, tzinfo
+from decimal import Decimal
+from email.utils import parsedate_to_datetime
+from functools import lru_cache, partial
 from itertools import product
 from typing import Any, NamedTuple
+from zoneinfo import ZoneInfo
 
-from mpr.memory.rules.cel import strings, times
-from mpr.memory.rules.cel.patterns import read_pattern
+from pydantic_core import SchemaError, SchemaValidator, core_schema
+
 from mpr.memory.rules.cel.values import (
     ABSENT,
     ALL_KINDS,
@@ -18,21 +23,19 @@ from mpr.memory.rules.cel.values import (
     Fault,
     Run,
     Type,
+    Unseen,
     equal,
     fingerprint,
     int64,
     kind,
     look_up,
-    plain,
-    size,
+    whole,
 )
 
 
 class Overload(NamedTuple):
     result: str
     """A kind, or `item` for one of the operand's items, or `items` for a list of them."""
-    price: int
-    """In steps. What depends on the operands' sizes is charged by `apply`, before the work."""
     apply: Callable[..., Any]
     """Takes the Run, then the operands."""
 
@@ -42,10 +45,10 @@ ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.
 _GROUPS = {"number": NUMBERS, "any": (*ALL_KINDS, FOREIGN)}
 _ORDERED = ("number", "string", "bool", "timestamp", "duration")
 
+# Numbers
 
-def _define(name: str, takes: str, result: str, apply: Callable[..., Any], price: int = 0) -> None:
-    for kinds in product(*(_GROUPS.get(word, [word]) for word in takes.split())):
-        FUNCTIONS.setdefault(name, {}).setdefault(kinds, Overload(result, 550 + price, apply))
+_INT = re.compile(r"[-+]?[0-9]+")
+_DOUBLE = re.compile(r"[-+]?(?:(?:\d++\.?\d*+|\.\d++)(?:e[-+]?\d++)?|inf(inity)?|nan)", re.I | re.A)
 
 
 def _quotient(left: int, right: int) -> int:
@@ -66,61 +69,151 @@ def _fraction_left(left: float, right: float) -> float:
     return math.fmod(left, right) if right and math.isfinite(left) else math.nan
 
 
-def _on_ints(op: Callable[[int, int], int], run: Run, left: int, right: int) -> int:
+def _on_ints(op: Callable[[int, int], int], left: int, right: int) -> int:
     return int64(op(int64(left), int64(right)))
 
 
-def _on_values(op: Callable[..., Any], run: Run, *operands: Any) -> Any:
-    return op(*[run.instant(x) if isinstance(x, datetime) else x for x in operands])
-
-
-def _order(op: Callable[[Any, Any], bool], run: Run, left: Any, right: Any) -> bool:
-    if isinstance(left, str):
-        run.charge(2 * min(len(left), len(right)))
-    elif isinstance(left, datetime):
-        left, right = run.instant(left), run.instant(right)
-    elif isinstance(left, int) and isinstance(right, int):
-        run.charge(min(left.bit_length(), right.bit_length()) // 8)
-    elif left != left or right != right:
+def _order(op: Callable[[Any, Any], bool], left: Any, right: Any) -> bool:
+    if left != left or right != right:
         raise Fault("NaN is neither above nor below a number")
     return op(left, right)
 
 
-def _among(run: Run, wanted: Any, items: Sequence[Any]) -> bool:
-    if isinstance(wanted, str):
-        run.charge(len(items) * (40 + len(wanted) // 4))
-        return wanted in items
-    return any(equal(run, wanted, item) for item in items)
-
-
-def _join_strings(run: Run, left: str, right: str) -> str:
-    run.charge(3 * (len(left) + len(right)))
-    return left + right
-
-
-def _join_lists(run: Run, left: Sequence[Any], right: Sequence[Any]) -> list[Any]:
-    run.charge(30 * (len(left) + len(right)))
-    return [*left, *right]
-
-
-def _truncate(run: Run, number: float) -> int:
+def _truncate(number: float) -> int:
     if number != number:
         raise Fault("NaN is not a number")
     return int64(int(number))
 
 
-def _type(run: Run, value: Any) -> Type:
-    if kind(value) == FOREIGN:
-        raise Fault("conditions have no such type")
-    return Type(kind(value))
+def _read_number(form: re.Pattern[str], text: str) -> int | float:
+    if len(text) > 400 or not form.fullmatch(text):
+        raise Fault(f"the text is not {'a whole' if form is _INT else 'a'} number")
+    return int64(int(text)) if form is _INT else float(text)
+
+
+def _write_double(number: float) -> str:
+    if not math.isfinite(number):
+        return str(number).replace("nan", "NaN")
+    return format(Decimal(repr(number)), "f").removesuffix(".0")
+
+
+def _write_int(number: int) -> str:
+    if number.bit_length() > 256:
+        raise OverflowError
+    return str(number)
+
+
+# Strings and patterns
+
+_MAX_PATTERN = 1000
+_LOWER = bytes.maketrans(string.ascii_uppercase.encode(), string.ascii_lowercase.encode())
+_UPPER = bytes.maketrans(string.ascii_lowercase.encode(), string.ascii_uppercase.encode())
+_REPEAT = re.compile(r"\{(?:\d+,)?(\d+),?\}")
+_PIECE = re.compile(
+    r"\\Q(?P<quoted>.*?)(?:\\E|\Z)|\\[pPx]\{[^}]*\}|\\.|\{\d+(?:,\d*)?\}|\{"
+    r"|\[(?P<members>\^?\]?(?:\[:\^?\w+:\]|\\.|[^\]\\])*+)\]",
+    re.DOTALL,
+)
+_MEMBER = re.compile(r"\[:\^?\w+:\]|\\[wWdDsS]-|\\p\{\^|\\.|[\[&~]", re.DOTALL)
+
+
+def _find(text: str, part: str, start: int = 0) -> int:
+    if not 0 <= start <= len(text):
+        raise Fault("the position is outside the string")
+    return text.find(part, start)
+
+
+def _recase(table: bytes, text: str) -> str:
+    return text.encode(errors="surrogatepass").translate(table).decode(errors="surrogatepass")
+
+
+def _split(run: Run, text: str, mark: str) -> list[str]:
+    run.charge(text.count(mark))
+    return text.split(mark) if mark else list(text)
+
+
+def _substring(text: str, start: int, end: int | None = None) -> str:
+    end = len(text) if end is None else end
+    if not 0 <= start <= end <= len(text):
+        raise Fault("the range is outside the string")
+    return text[start:end]
+
+
+class Pattern(NamedTuple):
+    validator: SchemaValidator
+    repeats: int
+    """About how many places its counted repeats stand for. A search may try each at each letter."""
+
+    def search(self, run: Run, text: str) -> bool:
+        run.charge(len(text) * (1 + self.repeats) // 16)
+        encodable = text if text.isascii() else text.encode(errors="replace").decode()
+        return self.validator.isinstance_python(encodable)
+
+
+@lru_cache(maxsize=512)
+def read_pattern(text: str) -> Pattern:
+    """Rust's engine, which pydantic holds, runs in linear time and knows every script."""
+    if len(text) > _MAX_PATTERN:
+        raise Fault(f"the pattern is over {_MAX_PATTERN} characters")
+    try:
+        validator = SchemaValidator(core_schema.str_schema(pattern=_PIECE.sub(_from_re2, text)))
+    except (SchemaError, UnicodeError):
+        raise Fault(
+            "the pattern is not valid RE2, which has no look-around and no back-references, "
+            "or it is too large"
+        ) from None
+    counts = [int(count) for count in _REPEAT.findall(text)]
+    return Pattern(validator, math.prod(counts) if "){" in text else sum(counts))
+
+
+def _from_re2(piece: re.Match[str]) -> str:
+    """CEL's patterns are RE2's. These are the few spellings that Rust's engine reads otherwise."""
+    found = piece.groupdict()
+    if found.get("quoted") is not None:
+        return "".join(f"\\x{{{ord(letter):x}}}" for letter in found["quoted"])
+    if found.get("members") is not None:
+        return f"[{_MEMBER.sub(_from_re2, found['members'])}]"
+    text = piece[0]
+    if text in ("{", "[", "&", "~"):
+        return "\\" + text
+    if text in (r"\<", r"\>"):
+        return text[1]
+    if len(text) == 3 and text.endswith("-"):
+        return text[:2] + r"\-"
+    return text.replace(r"\p{^", r"\P{")
+
+
+def _matches(run: Run, text: str, pattern: str) -> bool:
+    """For a pattern that is computed, and so may have to be compiled each time."""
+    compiled = read_pattern(pattern)
+    run.charge(4000 * (1 + compiled.repeats))
+    return compiled.search(run, text)
+
+
+# Lists
+
+
+def _among(run: Run, wanted: Any, items: Sequence[Any]) -> bool:
+    if type(wanted) is str and set(map(type, items)) <= {str}:
+        return wanted in items
+    unseen = None
+    for item in items:
+        try:
+            if equal(run, wanted, item):
+                return True
+        except Unseen as error:
+            unseen = error
+    if unseen:
+        raise unseen
+    return False
 
 
 def _combine(run: Run, name: str, left: Any, right: Any) -> Any:
     overload = FUNCTIONS[name].get((kind(left), kind(right)))
     if overload is None or (name == "+" and overload.result not in (*NUMBERS, "duration")):
         raise Fault(f"its items are not all {'numbers' if name == '+' else 'of one ordered type'}")
-    run.charge(400 + overload.price)
-    return overload.apply(run, plain(run, left), plain(run, right))
+    run.charge(10)
+    return overload.apply(run, whole(left), whole(right))
 
 
 def _sum(run: Run, items: Sequence[Any]) -> Any:
@@ -147,14 +240,133 @@ def _distinct(run: Run, items: Sequence[Any]) -> list[Any]:
 
 
 def _flatten(run: Run, items: Sequence[Any]) -> list[Any]:
-    run.charge(400 * len(items))
-    parts = [item if kind(item) == "list" else (item,) for item in items]
-    run.charge(50 * sum(map(len, parts)))
+    parts = [whole(item) if kind(item) == "list" else (item,) for item in items]
+    run.charge(sum(map(len, parts)))
     return [item for part in parts for item in part]
 
 
+# Times
+
+EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_MAX_TEXT = 64
+# As seconds this is the year 5138, and as milliseconds 1973.
+_MILLISECONDS_FROM = 10**11
+
+_OFFSET = r"[-+]\d\d(?::?[0-5]\d)?"
+_ISO = re.compile(
+    r"(?P<date>\d{4}[-/]\d\d[-/]\d\d|\d{8})"
+    r"(?:[T ](?P<time>(?:[01]\d|2[0-3])(?::\d\d(?::\d\d(?:[.,]\d+)?)?|\d\d(?:\d\d(?:\.\d+)?)?))"
+    rf" ?(?:(?P<utc>Z|UTC|GMT)|(?:UTC|GMT)?(?P<offset>{_OFFSET})(?: [A-Z]{{3,4}})?)?)?",
+    re.ASCII,
+)
+# Python's reader of these skips what it does not know, such as PM, so the shape is checked first.
+_MAIL = re.compile(
+    r"(?:[A-Z]{3}, )?\d\d? [A-Z]{3} [1-9]\d{3} \d\d:\d\d(?::\d\d)?"
+    r"(?: (?:[-+]\d{4}|UTC?|GMT|Z|[ECMP][SD]T))?(?: \(\w+\))?",
+    re.ASCII,
+)
+_EPOCH_TEXT = re.compile(r"\d{10}(?:\.\d+)?|\d{13}", re.ASCII)
+
+_NANOSECONDS = {"h": 3600 * 10**9, "ms": 10**6, "m": 60 * 10**9, "s": 10**9, "us": 1000, "ns": 1}
+_AMOUNT = re.compile(rf"(\d+(?:\.\d*)?|\.\d+)({'|'.join(_NANOSECONDS)})", re.ASCII)
+_DURATION = re.compile(rf"[-+]?(?:0|(?:{_AMOUNT.pattern})+)", re.ASCII)
+
+TIME_PARTS: dict[str, Callable[[datetime], int]] = {
+    "getFullYear": lambda time: time.year,
+    "getMonth": lambda time: time.month - 1,
+    "getDate": lambda time: time.day,
+    "getDayOfMonth": lambda time: time.day - 1,
+    "getDayOfWeek": lambda time: time.isoweekday() % 7,
+    "getDayOfYear": lambda time: time.timetuple().tm_yday - 1,
+    "getHours": lambda time: time.hour,
+    "getMinutes": lambda time: time.minute,
+    "getSeconds": lambda time: time.second,
+    "getMilliseconds": lambda time: time.microsecond // 1000,
+}
+DURATION_PARTS: dict[str, Callable[[timedelta], int]] = {
+    "getHours": lambda span: int(span / timedelta(hours=1)),
+    "getMinutes": lambda span: int(span / timedelta(minutes=1)),
+    "getSeconds": lambda span: int(span / timedelta(seconds=1)),
+    "getMilliseconds": lambda span: int(span / timedelta(milliseconds=1)),
+}
+
+
+def from_epoch(number: float) -> datetime:
+    if not -(10**15) < number < 10**15:
+        raise Fault("the number is no time in seconds or milliseconds")
+    if abs(number) < _MILLISECONDS_FROM:
+        return EPOCH + timedelta(seconds=number)
+    return EPOCH + timedelta(milliseconds=number)
+
+
+def read_time(run: Run, text: str) -> datetime:
+    text = text.strip().upper() if len(text) <= _MAX_TEXT else ""
+    try:
+        if iso := _ISO.fullmatch(text):
+            date, zone = iso["date"].replace("/", "-"), "Z" if iso["utc"] else iso["offset"] or ""
+            return run.instant(datetime.fromisoformat(f"{date}T{iso['time'] or '00'}{zone}"))
+        if _EPOCH_TEXT.fullmatch(text):
+            return from_epoch(float(text))
+        if _MAIL.fullmatch(text):
+            return run.instant(parsedate_to_datetime(text.replace("-0000", "+0000")))
+    except ValueError:
+        raise Fault("there is no such date or time") from None
+    raise Fault("the text is not a clear time, such as 2024-05-15T15:00:00Z")
+
+
+def read_duration(text: str) -> timedelta:
+    if len(text) > _MAX_TEXT or not _DURATION.fullmatch(text):
+        raise Fault("the text is not a duration in h, m, s or ms, such as 48h or 1h30m")
+    total = 0
+    for amount, unit in _AMOUNT.findall(text):
+        whole, _, fraction = amount.partition(".")
+        total += int(whole + fraction) * _NANOSECONDS[unit] // 10 ** len(fraction)
+    return timedelta(microseconds=total // 1000 * (-1 if text[0] == "-" else 1))
+
+
+def read_zone(name: str) -> tzinfo:
+    try:
+        if len(name) <= _MAX_TEXT:
+            if re.fullmatch(r"[-+]?\d\d:[0-5]\d", name):
+                return datetime.strptime(name.rjust(6, "+"), "%z").tzinfo or UTC
+            return ZoneInfo(name)
+    except (KeyError, ValueError, OSError):
+        pass
+    raise Fault("the zone is neither a name such as Europe/Paris nor an offset such as -05:00")
+
+
+def write_time(run: Run, time: datetime) -> str:
+    text = run.instant(time).replace(tzinfo=None).isoformat(timespec="microseconds")
+    return text.rstrip("0").rstrip(".") + "Z"
+
+
 def _time_part(part: Callable[[datetime], int], run: Run, time: datetime, *zone: str) -> int:
-    return part(run.instant(time).astimezone(times.read_zone(run, *zone) if zone else run.zone))
+    # A zone's file may have to be read.
+    run.charge(1000 * len(zone))
+    return part(run.instant(time).astimezone(read_zone(*zone) if zone else run.zone))
+
+
+# The table
+
+
+def _type(value: Any) -> Type:
+    if kind(value) == FOREIGN:
+        raise Fault("conditions have no such type")
+    return Type(kind(value))
+
+
+def _with_run(name: str, takes: str, result: str, apply: Callable[..., Any]) -> None:
+    for kinds in product(*(_GROUPS.get(word, [word]) for word in takes.split())):
+        FUNCTIONS.setdefault(name, {}).setdefault(kinds, Overload(result, apply))
+
+
+def _define(name: str, takes: str, result: str, op: Callable[..., Any]) -> None:
+    """For a function of its operands alone. It gets timestamps in UTC."""
+
+    def in_utc(run: Run, *operands: Any) -> Any:
+        return op(*[run.instant(x) if isinstance(x, datetime) else x for x in operands])
+
+    _with_run(name, takes, result, in_utc if "timestamp" in takes else lambda run, *xs: op(*xs))
 
 
 for _name, _whole, _real in (
@@ -164,76 +376,64 @@ for _name, _whole, _real in (
     ("/", _quotient, _ratio),
     ("%", _remainder, _fraction_left),
 ):
-    _define(_name, "int int", "int", partial(_on_ints, _whole), 600)
-    _define(_name, "number number", "double", partial(_on_values, _real), 900)
-for _name, _takes, _result in (
-    ("+", "timestamp duration", "timestamp"),
-    ("+", "duration timestamp", "timestamp"),
-    ("+", "duration duration", "duration"),
-    ("-", "timestamp duration", "timestamp"),
-    ("-", "timestamp timestamp", "duration"),
-    ("-", "duration duration", "duration"),
-):
-    _op = operator.add if _name == "+" else operator.sub
-    _define(_name, _takes, _result, partial(_on_values, _op), 1000)
+    _define(_name, "int int", "int", partial(_on_ints, _whole))
+    _define(_name, "number number", "double", _real)
 for _name, _kind in product(ORDERS, _ORDERED):
-    _define(_name, f"{_kind} {_kind}", "bool", partial(_order, ORDERS[_name]), 600)
-for _name, _part in times.TIME_PARTS.items():
-    _define(_name, "timestamp", "int", partial(_time_part, _part), 3000)
-    # A zone's file may have to be read.
-    _define(_name, "timestamp string", "int", partial(_time_part, _part), 100_000)
-for _name, _span_part in times.DURATION_PARTS.items():
-    _define(_name, "duration", "int", partial(_on_values, _span_part), 2500)
+    _define(_name, f"{_kind} {_kind}", "bool", partial(_order, ORDERS[_name]))
+for _name, _part in TIME_PARTS.items():
+    _with_run(_name, "timestamp", "int", partial(_time_part, _part))
+    _with_run(_name, "timestamp string", "int", partial(_time_part, _part))
+for _name, _span_part in DURATION_PARTS.items():
+    _define(_name, "duration", "int", _span_part)
 for _kind in ("string", "list", "map"):
-    _define("size", _kind, "int", size, 150)
-for _kind in ("string", "int", "duration"):
-    _define(_kind, _kind, _kind, lambda run, value: value)
+    _define("size", _kind, "int", len)
+for _kind in ("string", "int", "duration", "timestamp"):
+    _define(_kind, _kind, _kind, lambda value: value)
 
-_define("!", "bool", "bool", lambda run, value: not value)
-_define("-", "int", "int", lambda run, value: int64(-int64(value)), 300)
-_define("-", "double", "double", lambda run, value: -value)
-_define("-", "duration", "duration", lambda run, value: -value)
-_define("+", "string string", "string", _join_strings, 300)
-_define("+", "list list", "items", _join_lists, 300)
-_define("==", "any any", "bool", equal)
-_define("!=", "any any", "bool", lambda run, left, right: not equal(run, left, right))
-_define("in", "any list", "bool", _among, 400)
-_define("in", "any map", "bool", lambda run, key, to: look_up(run, to, key) is not ABSENT, 900)
-_define("contains", "string string", "bool", lambda *args: strings.find(*args) >= 0, 1200)
-_define("indexOf", "string string", "int", strings.find, 1200)
-_define("indexOf", "string string int", "int", strings.find, 2000)
-_define("startsWith", "string string", "bool", partial(strings.at_edge, str.startswith), 1000)
-_define("endsWith", "string string", "bool", partial(strings.at_edge, str.endswith), 1000)
-_define("matches", "string string", "bool", lambda run, s, p: read_pattern(p, run).search(run, s))
-_define("lowerAscii", "string", "string", partial(strings.recase, strings.LOWER), 1100)
-_define("upperAscii", "string", "string", partial(strings.recase, strings.UPPER), 1100)
-_define("trim", "string", "string", strings.trim, 400)
-_define("split", "string string", "list", strings.split, 2200)
-_define("substring", "string int", "string", strings.substring, 800)
-_define("substring", "string int int", "string", strings.substring, 1200)
-_define("sum", "list", "item", _sum, 300)
-_define("min", "list", "item", partial(_extreme, "<"), 300)
-_define("max", "list", "item", partial(_extreme, ">"), 300)
-_define("distinct", "list", "items", _distinct, 500)
-_define("flatten", "list", "list", _flatten, 1200)
-_define("int", "double", "int", _truncate, 300)
-_define("int", "string", "int", partial(strings.read_number, strings.INT), 1000)
-_define("int", "timestamp", "int", lambda run, t: math.floor(run.instant(t).timestamp()), 1000)
-_define("double", "number", "double", lambda run, number: float(number))
-_define("double", "string", "double", partial(strings.read_number, strings.DOUBLE), 1000)
-_define("string", "bool", "string", lambda run, value: "true" if value else "false")
-_define("string", "int", "string", strings.write_int, 500)
-_define("string", "double", "string", strings.write_double, 4000)
-_define("string", "timestamp", "string", times.write_time, 4000)
-_define(
-    "string",
-    "duration",
-    "string",
-    lambda r, d: strings.write_double(r, d.total_seconds()) + "s",
-    4000,
-)
-_define("timestamp", "timestamp", "timestamp", Run.instant)
-_define("timestamp", "string", "timestamp", times.read_time, 4000)
-_define("timestamp", "number", "timestamp", times.from_epoch, 2000)
-_define("duration", "string", "duration", times.read_duration, 2000)
-_define("type", "any", "type", _type, 1000)
+_define("!", "bool", "bool", operator.not_)
+_define("-", "int", "int", lambda value: int64(-int64(value)))
+_define("-", "double", "double", operator.neg)
+_define("-", "duration", "duration", operator.neg)
+_define("-", "timestamp duration", "timestamp", operator.sub)
+_define("-", "timestamp timestamp", "duration", operator.sub)
+_define("-", "duration duration", "duration", operator.sub)
+_define("+", "timestamp duration", "timestamp", operator.add)
+_define("+", "duration timestamp", "timestamp", operator.add)
+_define("+", "duration duration", "duration", operator.add)
+_define("+", "string string", "string", operator.add)
+_define("+", "list list", "items", lambda left, right: [*left, *right])
+_with_run("==", "any any", "bool", equal)
+_with_run("!=", "any any", "bool", lambda run, left, right: not equal(run, left, right))
+_with_run("in", "any list", "bool", _among)
+_with_run("in", "any map", "bool", lambda run, key, to: look_up(run, to, key) is not ABSENT)
+_define("contains", "string string", "bool", operator.contains)
+_define("indexOf", "string string", "int", _find)
+_define("indexOf", "string string int", "int", _find)
+_define("startsWith", "string string", "bool", str.startswith)
+_define("endsWith", "string string", "bool", str.endswith)
+_with_run("matches", "string string", "bool", _matches)
+_define("lowerAscii", "string", "string", partial(_recase, _LOWER))
+_define("upperAscii", "string", "string", partial(_recase, _UPPER))
+_define("trim", "string", "string", str.strip)
+_with_run("split", "string string", "list", _split)
+_define("substring", "string int", "string", _substring)
+_define("substring", "string int int", "string", _substring)
+_with_run("sum", "list", "item", _sum)
+_with_run("min", "list", "item", partial(_extreme, "<"))
+_with_run("max", "list", "item", partial(_extreme, ">"))
+_with_run("distinct", "list", "items", _distinct)
+_with_run("flatten", "list", "list", _flatten)
+_define("int", "double", "int", _truncate)
+_define("int", "string", "int", partial(_read_number, _INT))
+_define("int", "timestamp", "int", lambda time: math.floor(time.timestamp()))
+_define("double", "number", "double", float)
+_define("double", "string", "double", partial(_read_number, _DOUBLE))
+_define("string", "bool", "string", lambda value: "true" if value else "false")
+_define("string", "int", "string", _write_int)
+_define("string", "double", "string", _write_double)
+_with_run("string", "timestamp", "string", write_time)
+_define("string", "duration", "string", lambda span: _write_double(span.total_seconds()) + "s")
+_with_run("timestamp", "string", "timestamp", read_time)
+_define("timestamp", "number", "timestamp", from_epoch)
+_define("duration", "string", "duration", read_duration)
+_define("type", "any", "type", _type)

@@ -1,13 +1,15 @@
-"""What conditions compute with: kinds of value, equality, and the budget of one evaluation."""
+"""What conditions compute with: kinds of value, values that are known only in part, equality, and
+the budget of one evaluation."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta, tzinfo
 from typing import Any, NoReturn
 
-# Every price in this package is in steps. A step is about a nanosecond on a slow core, which
-# benchmarks/conditions.py checks. No clock is read, so one call always gets one verdict.
-BUDGET = 36_000_000
+BUDGET = 1_000_000
+"""In steps. A step is one operator in one pass of a loop, one item of a list, or `STEP_CHARS`
+characters of a string. No clock is read, so one call always gets one verdict."""
+STEP_CHARS = 32
 MAX_NESTING = 64
 NUMBERS = ("int", "double")
 
@@ -20,6 +22,10 @@ class Unknown:
     """One sentence, which names paths and types and quotes no value."""
     missing: str | None = None
     """The dotted path that was absent, up to and including its first absent key."""
+    unseen: str | None = None
+    """Set where a value may well exist, but was not seen. It says what kept it from view."""
+    least: int | None = None
+    """For the size of something that is known in part: the size of that part."""
 
     def __bool__(self) -> NoReturn:
         raise TypeError("An Unknown is neither true nor false. Test `result is True` instead.")
@@ -37,6 +43,81 @@ class Spent(Exception):
     """An operation costs more than is left of the budget."""
 
 
+class Unseen(KeyError):
+    """A map cannot tell whether it has a key. To a condition that is unknown, and not absent."""
+
+    def __init__(self, gap: Unknown) -> None:
+        self.gap = gap
+
+
+class Part:
+    """A value of which only this much is known. `gap` is the answer to what needs the rest."""
+
+    gap: Unknown
+
+
+class PartText(Part, str):
+    pass
+
+
+class PartList(Part, list[Any]):
+    pass
+
+
+class PartMap(Part, dict[str, Any]):
+    unseen: Collection[str] | None = None
+    """The keys that it may lack. None stands for any."""
+
+    def __missing__(self, key: str) -> NoReturn:
+        raise Unseen(self.gap) if self.unseen is None or key in self.unseen else KeyError(key)
+
+
+def in_part(known: Any, gap: Unknown | None, unseen: Collection[str] | None = None) -> Any:
+    """A text, a list or a map, marked as incomplete if there is a gap."""
+    if gap is None:
+        return known
+    part: Any = {"string": PartText, "list": PartList, "map": PartMap}[kind(known)](known)
+    part.gap, part.unseen = gap, unseen
+    return part
+
+
+class Lazy(Mapping[str, Any]):
+    """A map whose values are made on first use. `make` raises KeyError for one that is absent."""
+
+    __slots__ = ("_made", "_make", "_names")
+
+    def __init__(self, names: Collection[str], make: Callable[[str], Any]) -> None:
+        self._names, self._make = names, make
+        self._made: dict[str, Any] = {}
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._made:
+            if name not in self._names and isinstance(self._names, PartMap):
+                self._names.__missing__(name)
+            if name not in self._names:
+                raise KeyError(name)
+            self._made[name] = self._make(name)
+        return self._made[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return (name for name in self._names if name in self)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def made(self) -> Any:
+        """All of it, as far as it can be known."""
+        found, gap = {}, getattr(self._names, "gap", None)
+        for name in self._names:
+            try:
+                found[name] = self[name]
+            except Unseen as error:
+                gap = error.gap
+            except KeyError:
+                continue
+        return in_part(found, gap)
+
+
 @dataclass(frozen=True)
 class Type:
     """What `type(x)` gives."""
@@ -47,11 +128,10 @@ class Type:
 class Run:
     """One evaluation. `slots` holds the facts, then variables, then values kept during a loop."""
 
-    __slots__ = ("left", "slots", "states")
-    left: int
-    slots: list[Any]
-    states: dict[str, int]
-    """For each pattern, how many of its automaton's states were paid for. Set on first use."""
+    __slots__ = ("left", "slots")
+
+    def __init__(self, slots: list[Any]) -> None:
+        self.left, self.slots = BUDGET, slots
 
     def charge(self, steps: int) -> None:
         if steps > self.left:
@@ -66,9 +146,6 @@ class Run:
 
     def instant(self, time: datetime) -> datetime:
         """In UTC, since Python's arithmetic within one zone ignores changes of the clocks."""
-        if time.tzinfo is UTC:
-            return time
-        self.charge(2500)
         return (time if time.tzinfo else time.replace(tzinfo=self.zone)).astimezone(UTC)
 
 
@@ -93,21 +170,22 @@ FOREIGN = "value of an unsupported type"
 def kind(value: Any) -> str:
     if known := KINDS.get(type(value)):
         return known
-    if isinstance(value, Mapping):
-        return KINDS.setdefault(type(value), "map")
+    if type(value) is Lazy or isinstance(value, Mapping):
+        return "map"
     for base in (str, int, float, datetime, timedelta):
         if isinstance(value, base):
             return KINDS[base]
     if isinstance(value, Sequence) and not isinstance(value, bytes | bytearray | memoryview):
-        return KINDS.setdefault(type(value), "list")
+        return "list"
     return FOREIGN
 
 
-def plain(run: Run, value: Any) -> Any:
-    """An enum's member or a numpy number as the built-in value that it extends."""
-    if type(value) in KINDS:
+def plain(value: Any) -> Any:
+    """An enum's member, a numpy number or a lazy map as the built-in value that it stands for."""
+    if type(value) in KINDS or isinstance(value, Part):
         return value
-    run.charge(3000 + (len(value) if isinstance(value, str) else 0))
+    if type(value) is Lazy:
+        return value.made()
     if isinstance(value, str):
         return str.__str__(value)
     if isinstance(value, float):
@@ -115,12 +193,11 @@ def plain(run: Run, value: Any) -> Any:
     return int.__int__(value) if isinstance(value, int) else value
 
 
-def size(run: Run, value: Any) -> int:
-    """A lazy map may have to work out each of its values to count them."""
-    length = len(value)
-    if type(value) is not dict and KINDS.get(type(value)) == "map":
-        run.left -= 2000 * (1 + length)
-    return length
+def whole(value: Any) -> Any:
+    """As `plain`, for an operation that needs all of the value."""
+    if isinstance(value := plain(value), Part):
+        raise Unseen(value.gap)
+    return value
 
 
 def int64(number: int) -> int:
@@ -139,13 +216,14 @@ def look_up(run: Run, entries: Mapping[Any, Any], key: Any) -> Any:
     if not isinstance(key, str | int | float):
         _comparable(0, kind(key))
         return ABSENT
-    run.charge((300 if type(entries) is dict else 2000) + _bulk(key))
     try:
-        value = entries[key]
+        value = entries[whole(key)]
+    except Unseen:
+        raise
     except KeyError:
         return ABSENT
     if key in (0, 1):  # To Python, true and 1 are one key.
-        run.charge(200 * size(run, entries))
+        run.charge(len(entries))
         if not any(k == key and isinstance(k, bool) == isinstance(key, bool) for k in entries):
             return ABSENT
     return value
@@ -153,32 +231,34 @@ def look_up(run: Run, entries: Mapping[Any, Any], key: Any) -> Any:
 
 def equal(run: Run, left: Any, right: Any, depth: int = 0) -> bool:
     """CEL's equality: 1 equals 1.0 but not true, at any depth."""
-    run.charge(1200)
     first, second = kind(left), kind(right)
+    run.charge(10 + (min(len(left), len(right)) // STEP_CHARS if first == second == "string" else 0))
     if first != second and (left is None or right is None):
         return False
     _comparable(depth, first, second)
     if first != second and not (first in NUMBERS and second in NUMBERS):
         return False
-    if first in ("list", "map"):
-        if size(run, left) != size(run, right):
+    if first == "list" and isinstance(left, Part) != isinstance(right, Part):
+        part, other = (left, right) if isinstance(left, Part) else (right, left)
+        if len(part) > len(other):
             return False
-        run.charge(900)
-        if first == "list":
-            return all(equal(run, a, b, depth + 1) for a, b in zip(left, right, strict=True))
+    left, right = whole(left), whole(right)
+    if first in ("list", "map") and len(left) != len(right):
+        return False
+    if first == "list":
+        return all(equal(run, a, b, depth + 1) for a, b in zip(left, right, strict=True))
+    if first == "map":
         pairs = ((left[key], look_up(run, right, key)) for key in left)
         return all(b is not ABSENT and equal(run, a, b, depth + 1) for a, b in pairs)
     if first == "timestamp":
         return run.instant(left) == run.instant(right)
-    if first != "string" or len(left) == len(right):
-        run.charge(_bulk(left))
-    return bool(plain(run, left) == plain(run, right))
+    return bool(left == right)
 
 
 def fingerprint(run: Run, value: Any, depth: int = 0) -> Hashable:
     """Equal for equal values. Numbers become bytes, whose hashes cannot be made to collide."""
-    run.charge(3000 + 8 * _bulk(value))
-    name, value = kind(value), plain(run, value)
+    name, value = kind(value), whole(value)
+    run.charge(20 + (len(value) // STEP_CHARS if name == "string" else 0))
     _comparable(depth, name)
     if name == "list":
         return name, *(fingerprint(run, item, depth + 1) for item in value)
@@ -196,10 +276,3 @@ def _comparable(depth: int, *kinds: str) -> None:
         raise Fault(f"it met a {FOREIGN}")
     if depth > MAX_NESTING:
         raise Fault(f"values nest over {MAX_NESTING} deep")
-
-
-def _bulk(value: Any) -> int:
-    """The price of comparing or hashing a string or a number."""
-    if isinstance(value, str):
-        return len(value) // 2
-    return value.bit_length() // 4 if isinstance(value, int) else 0

@@ -1,25 +1,137 @@
-"""A condition as a tree, and the parser that builds it."""
+"""From a condition's text to its tree, within limits on how much text there may be."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from difflib import get_close_matches
+from typing import Any, NamedTuple
 
+from mpr.errors import InputError
 from mpr.memory.rules.cel.functions import FUNCTIONS
-from mpr.memory.rules.cel.scanner import (
-    COMPARISONS,
-    LOOPS,
-    Token,
-    invalid,
-    literal,
-    scan_within_limits,
-)
-from mpr.memory.rules.cel.shapes import require
 from mpr.memory.rules.cel.values import TYPES
 
+MAX_LENGTH = 1000
+MAX_DEPTH = 12
+MAX_OPERATORS = 100
+MAX_NESTED_LOOPS = 2
+
+LOOPS = ("exists", "exists_one", "all", "filter", "map")
+COMPARISONS = ("==", "!=", "<", "<=", ">", ">=", "in")
+_OPERATORS = {*COMPARISONS, "&&", "||", *"-+*/%!?.["}
+
+_TOKEN = re.compile(
+    r"""(?P<comment>//[^\n]*)
+    |(?P<string>[rR](?:'{3}.*?'{3}|"{3}.*?"{3}|'[^'\n]*'|"[^"\n]*")
+        |'{3}(?:\\.|[^\\])*?'{3}|"{3}(?:\\.|[^\\])*?"{3}
+        |'(?:\\.|[^'\\\n])*'|"(?:\\.|[^"\\\n])*")
+    |(?P<unclosed>['"].*)
+    |(?P<double>\d*\.\d+(?:[eE][-+]?\d+)?|\d+[eE][-+]?\d+)
+    |(?P<int>(?:0[xX][0-9a-fA-F]+|\d+)[uU]?)
+    |(?P<name>[A-Za-z_]\w*)
+    |(?P<mark>&&|\|\||[=!<>]=|\S)""",
+    re.VERBOSE | re.DOTALL | re.ASCII,
+)
+_ESCAPE = re.compile(
+    r"\\([xX][0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|[0-3][0-7]{2}|.)", re.DOTALL
+)
+_ESCAPED = dict(zip("abfnrtv\\'\"`?", "\a\b\f\n\r\t\v\\'\"`?", strict=True))
 _BINARY = (COMPARISONS, ("+", "-"), ("*", "/", "%"))
 _CONSTANTS = {"true": True, "false": False, "null": None}
-_CALLABLE = ("has", *LOOPS, *filter(str.isidentifier, FUNCTIONS.keys() - {"in"}), "cel.bind")
+_CALLABLE = (
+    "has",
+    *LOOPS,
+    *filter(str.isidentifier, FUNCTIONS.keys() - {"in"}),
+    "cel.bind",
+    "about",
+)
 _USUAL_FIX = "Use &&, ||, !, == and 'quotes'."
+
+
+class UnknownName(InputError):
+    """A condition names something that does not exist."""
+
+    name: str
+    what: str
+    nearest: str | None
+
+
+def require(name: str, known: Collection[str], what: str) -> None:
+    """Raise UnknownName, with the nearest known name, unless `name` is known."""
+    if name not in known:
+        nearest = next(iter(get_close_matches(name, list(known), n=1)), None)
+        hint = f"Did you mean `{nearest}`? " if nearest else ""
+        text = f"Unknown {what} `{name}`. {hint}Known: {', '.join(known) or 'none'}."
+        error = UnknownName("".join(c if c.isprintable() else repr(c)[1:-1] for c in text))
+        error.name, error.what, error.nearest = name, what, nearest
+        raise error
+
+
+class Token(NamedTuple):
+    kind: str
+    text: str
+    start: int
+
+
+def scan(source: str) -> list[Token]:
+    found = (Token(m.lastgroup or "", m[0], m.start()) for m in _TOKEN.finditer(source))
+    return [token for token in found if token.kind != "comment"]
+
+
+def tokens(source: str) -> tuple[str, ...]:
+    """Any text's tokens. Two conditions that differ only in spaces and comments have the same."""
+    return tuple(token.text for token in scan(source))
+
+
+def scan_within_limits(source: str) -> list[Token]:
+    if len(source) > MAX_LENGTH:
+        raise InputError(f"The condition is over {MAX_LENGTH} characters. Split the rule.")
+    found = scan(source)
+    texts = [token.text for token in found]
+    if sum(text in _OPERATORS for text in texts) > MAX_OPERATORS:
+        raise InputError(f"The condition has over {MAX_OPERATORS} operators. Split the rule.")
+    _check_nesting(texts)
+    return found
+
+
+def _check_nesting(texts: Sequence[str]) -> None:
+    open_loops: list[bool] = []
+    for before, text in zip(["", *texts], texts, strict=False):
+        if text in (")", "]", "}"):
+            del open_loops[-1:]
+        elif text in ("(", "[", "{"):
+            open_loops.append(text == "(" and before in LOOPS)
+        if len(open_loops) > MAX_DEPTH or sum(open_loops) > MAX_NESTED_LOOPS:
+            raise InputError(
+                f"The condition nests over {MAX_DEPTH} brackets or {MAX_NESTED_LOOPS} loops. "
+                "Simplify it, or split the rule."
+            )
+
+
+def invalid(token: Token, fix: str) -> InputError:
+    place = f"character {token.start + 1}, {token.text[:20]!r}" if token.text else "its end"
+    return InputError(f"The condition is not valid CEL (at {place}). {fix}")
+
+
+def literal(token: Token) -> str | int | float:
+    """The value of a string, int or double token."""
+    if token.kind == "double":
+        return float(token.text)
+    if token.kind == "int":
+        return int(token.text.rstrip("uU"), 16 if "x" in token.text.lower() else 10)
+    quoted = token.text.lstrip("rR")
+    width = 3 if quoted[:3] in ("'''", '"""') else 1
+    body = quoted[width:-width]
+    return _ESCAPE.sub(lambda m: _unescape(m[1], token), body) if quoted == token.text else body
+
+
+def _unescape(code: str, token: Token) -> str:
+    if code in _ESCAPED:
+        return _ESCAPED[code]
+    if len(code) > 1:
+        point = int(code, 8) if code[0].isdigit() else int(code[1:], 16)
+        if point < 0xD800 or 0xDFFF < point <= 0x10FFFF:
+            return chr(point)
+    raise invalid(token, r"It has an unknown escape. Double the backslash, or write r'\d+'.")
 
 
 @dataclass(frozen=True)
@@ -32,6 +144,7 @@ class Node:
     | field, has | the map | the key |
     | call | the operands, a receiver first | the function or operator |
     | index | the list or map, the key | |
+    | about | the fact `about`, a value | the name of the key that has that value |
     | list, dict | the items; keys and values in turn | |
     | &&, ||, ? | the operands | |
     | bind, or one of LOOPS | the value or range, the body | the level of its variable |
@@ -84,6 +197,18 @@ def _item_label(node: Node) -> str | None:
     if node.op == "map":
         return node.args[1].label
     return node.label and f"{node.label}[]"
+
+
+def _about(token: Token, args: Sequence[Node]) -> Node:
+    """`about(x.owner_id)` finds a record by `owner_id`, and `about(x.owner, 'id')` by `id`."""
+    key = None
+    if len(args) == 1 and args[0].op == "field":
+        key = args[0].value
+    elif len(args) == 2 and args[1].op == "literal":
+        key = args[1].value
+    if not isinstance(key, str):
+        raise invalid(token, "Write it as in about(x.owner_id), or about(x.owner, 'user_id').")
+    return Node("about", (_select(_FACTS, "about"), args[0]), key, f"about({key})")
 
 
 class _Parser:
@@ -198,6 +323,8 @@ class _Parser:
                 raise invalid(name, usage)
             return self._loop(name.text, receiver[0], self._variable(usage))
         args = (*receiver, *self._items(")"))
+        if name.text == "about":
+            return _about(name, args)
         if name.text != "has":
             return Node("call", args, name.text)
         if receiver or len(args) != 1 or args[0].op != "field" or args[0].args[0] is _FACTS:
