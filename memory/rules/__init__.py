@@ -1,1 +1,1 @@
-"""Facts, conditions, the guard, and which rules have which power."""
+"""What a rule sees and says: facts, conditions, powers and refusals."""

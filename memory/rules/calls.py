@@ -1,14 +1,18 @@
-"""What the rules say of a call to a real tool."""
+"""Which rules hold a call to a real tool, or a reply."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import repeat
 from typing import Literal
 
-from mpr.memory.rules.conditions import STOPPING, Block, blocks, reads
+from mpr.conversations.model import REPLY, Event, Tool, ToolCall
+from mpr.errors import InputError
+from mpr.memory.rules.call_facts import CallFacts, reply_call
+from mpr.memory.rules.conditions import STOPPING, Block, blocks, concerns, reads
 from mpr.memory.rules.power import ON_REAL_TOOLS, policy_for
-from mpr.memory.rules.scene import Scene
+from mpr.memory.rules.vocabulary import Vocabulary, check_rule
 from mpr.rule import StoredRule
+
+__all__ = ["CallGuard", "CallRules", "Hold", "reply_call"]
 
 # The facts that no other call of the same message can change. `context` is not among them, since
 # it may be a look-up in what those calls write to.
@@ -25,51 +29,61 @@ class Hold:
     power: Literal["forbid", "challenge", "ask"]
     blocks: Sequence[Block]
 
-
-class _ByTool:
-    def __init__(self, rules: Iterable[StoredRule]) -> None:
-        self.all = [rule for rule in rules if rule.effect in STOPPING]
-        names = {rule.action for rule in self.all}
-        self._named: dict[str | None, list[StoredRule]] = {name: [] for name in (*names, None)}
-        for rule in self.all:
-            for name in self._named if rule.action is None else [rule.action]:
-                self._named[name].append(rule)
-
-    def blocks(self, scene: Scene) -> Iterable[Block]:
-        rules = self._named.get(scene.name, self._named[None])
-        return filter(None, map(blocks, rules, repeat(scene)))
+    @property
+    def rule_ids(self) -> list[str]:
+        return [block.rule_id for block in self.blocks if block.rule_id]
 
 
-class CallGuard:
-    """With `challenge`, the rules that no person has approved hold a call once."""
+class CallRules:
+    """With `challenge`, the rules that no person has approved hold a call once.
+
+    `events` are all that came before the call, and `partial` says that some earlier ones are lost.
+    With `tools`, a rule that reads an argument which the tool cannot have holds the call.
+    """
 
     def __init__(self, rules: Iterable[StoredRule], challenge: bool = False) -> None:
-        policy = policy_for(rules, ON_REAL_TOOLS, actor="")
-        self._forbids = _ByTool([*policy.constraints, *policy.enforced])
-        self._asks = _ByTool(policy.asks)
-        self._advisory = _ByTool(policy.shadow)
-        self._challenge = challenge
-        self.rules = [*self._forbids.all, *self._asks.all, *self._advisory.all]
-        acting = self.rules if challenge else [*self._forbids.all, *self._asks.all]
-        self._ordered = {rule.action for rule in acting if _depends_on_order(rule)}
+        stopping = [rule for rule in rules if rule.effect in STOPPING]
+        policy = policy_for(stopping, ON_REAL_TOOLS, actor="")
+        self._forbids = [*policy.constraints, *policy.enforced]
+        self._asks, self._advisory, self._challenge = policy.asks, policy.shadow, challenge
+        self.rules = [*self._forbids, *self._asks, *self._advisory]
+        self._acting = self.rules if challenge else [*self._forbids, *self._asks]
 
-    def hold(self, scene: Scene, may_challenge: bool = True) -> Hold | None:
+    def hold(
+        self,
+        call: ToolCall,
+        events: Sequence[Event],
+        may_challenge: bool = True,
+        tools: Mapping[str, Tool] | None = None,
+        partial: bool = False,
+    ) -> Hold | None:
+        return self._hold(CallFacts.of(call, events, tools, partial), may_challenge)
+
+    def _hold(self, facts: CallFacts, may_challenge: bool) -> Hold | None:
         """A person is asked last, so never about a call that the model would have taken back."""
-        if block := next(iter(self._forbids.blocks(scene)), None):
-            return Hold("forbid", [block])
-        lessons = self.shadow(scene) if self._challenge and may_challenge else []
-        if lessons and not _is_made_again(scene):
+        if forbidden := list(_blocks(self._forbids, facts)):
+            return Hold("forbid", forbidden)
+        lessons = list(_blocks(self._advisory, facts)) if self._challenge and may_challenge else []
+        if lessons and not _was_challenged(facts):
             return Hold("challenge", lessons)
-        asks = list(self._asks.blocks(scene))
+        asks = list(_blocks(self._asks, facts))
         return Hold("ask", asks) if asks else None
 
-    def shadow(self, scene: Scene) -> list[Block]:
-        """What the rules that only advise would have done."""
-        if scene.cleared_by is self:
-            return []
-        found = list(self._advisory.blocks(scene))
-        scene.cleared_by = None if found else self
-        return found
+    def shadow(
+        self,
+        call: ToolCall,
+        events: Sequence[Event],
+        tools: Mapping[str, Tool] | None = None,
+        partial: bool = False,
+    ) -> list[str]:
+        """The ids of the rules that only advise, and would have held the call."""
+        facts = CallFacts.of(call, events, tools, partial)
+        return [rule.id for rule in self._advisory if blocks(rule, facts)]
+
+    def reads_past(self, tool: str | None = None) -> bool:
+        """Whether another call could change what the rules say of a call to this tool, or any."""
+        rules = (rule for rule in self._acting if tool is None or concerns(rule, tool))
+        return any(map(_depends_on_order, rules))
 
     def running_now(self, names: Sequence[str]) -> int | None:
         """How many of one message's calls may start, or None if their order does not matter.
@@ -77,16 +91,55 @@ class CallGuard:
         They run at once, and none sees the others. So a call under a rule that reads the past
         runs only alone: the batch is cut before it or, if it comes first, after it.
         """
-        first = next((i for i, name in enumerate(names) if self._ordered & {None, name}), None)
+        first = next((i for i, name in enumerate(names) if self.reads_past(name)), None)
         return None if first is None else max(first, 1)
 
+    def may_hold_reply(self, events: Sequence[Event] | None = None) -> bool:
+        """False only if no reply could be held after these events, whatever its text."""
+        rules = [rule for rule in self._acting if concerns(rule, REPLY)]
+        if events is None or not rules:
+            return bool(rules)
+        return any(_blocks(rules, CallFacts.of({**reply_call(""), "cut_args": ["text"]}, events)))
 
-def _is_made_again(scene: Scene) -> bool:
-    for entry in reversed(scene.past):
+    def misfits(self, tools: Mapping[str, Tool]) -> list[tuple[StoredRule, str]]:
+        """The rules that name a tool or an argument which these tools lack, each with the fault."""
+        vocabulary, found = Vocabulary.of_tools(tools), []
+        for rule in self.rules if tools else ():
+            try:
+                check_rule(rule, vocabulary)
+            except InputError as error:
+                found.append((rule, str(error)))
+        return found
+
+
+class CallGuard:
+    """`CallRules`, for callers that make the facts themselves."""
+
+    def __init__(self, rules: Iterable[StoredRule], challenge: bool = False) -> None:
+        self._rules = CallRules(rules, challenge)
+        self.rules, self.running_now = self._rules.rules, self._rules.running_now
+
+    def hold(self, facts: CallFacts, may_challenge: bool = True) -> Hold | None:
+        return self._rules._hold(facts, may_challenge)
+
+    def shadow(self, facts: CallFacts) -> list[Block]:
+        return list(_blocks(self._rules._advisory, facts))
+
+
+def _blocks(rules: Iterable[StoredRule], facts: CallFacts) -> Iterator[Block]:
+    return (block for rule in rules if (block := blocks(rule, facts)))
+
+
+def _was_challenged(facts: CallFacts) -> bool:
+    """The very same call, since it last worked. A reply is seldom worded alike twice, so any reply
+    since the user last spoke will do."""
+    for entry in reversed(facts.past):
         event = entry.event
+        if facts.name == REPLY and entry.by == "user":
+            break
         if event["type"] == "call" and (event["status"] == "challenged" or entry.worked):
-            same = (event["name"], event["args"]) == (scene.name, scene.call["args"])
-            if same:
+            same = facts.name == REPLY or event["args"] == facts.call["args"]
+            if same and event["name"] == facts.name:
                 return not entry.worked
     return False
 

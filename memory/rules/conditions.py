@@ -1,12 +1,15 @@
 """Holding one rule against an action, or against all that are on offer."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
+from mpr.conversations.model import REPLY
 from mpr.errors import InputError
-from mpr.memory.rules.cel import Condition, Unknown, condition
-from mpr.memory.rules.facts import Situation
+from mpr.memory.rules.call_facts import UNRECORDED, CallFacts
+from mpr.memory.rules.cel import Cause, Condition, Unknown, condition
+from mpr.memory.rules.game_facts import Situation
+from mpr.memory.rules.vocabulary import misspelling
 from mpr.records import Rejection
 from mpr.rule import Rule, StoredRule
 from mpr.text import one_line
@@ -34,6 +37,27 @@ class Block:
     candidate: Candidate
     unknown: Unknown | None
     """Why the condition could not be evaluated, if that is why the rule blocks."""
+    awaits: tuple[str, ...] = ()
+    """The tools that are still running, if the rule might pass the call once they have ended."""
+
+    @property
+    def rule_id(self) -> str | None:
+        return self.rule.id if isinstance(self.rule, StoredRule) else None
+
+    @property
+    def cannot_tell(self) -> bool:
+        """For a back-test: the record lacks a fact that the live guard may well have had."""
+        if self.unknown is None or self.unknown.unseen != UNRECORDED:
+            return False
+        held = (
+            self.candidate.call.get("rejection") if isinstance(self.candidate, CallFacts) else None
+        )
+        return not (held and self.rule_id and held["rule"] == self.rule_id)
+
+    @property
+    def causes(self) -> list[Cause]:
+        compiled = _compiled(self.rule.when) if self.rule.when else None
+        return compiled.causes(self.candidate.facts) if isinstance(compiled, Condition) else []
 
     @property
     def facts(self) -> dict[str, Any]:
@@ -51,7 +75,7 @@ class Block:
         stored = self.rule if isinstance(self.rule, StoredRule) else None
         return Rejection(
             layer="constraint" if stored and stored.constraint else "rule",
-            rule=stored.id if stored else None,
+            rule=self.rule_id,
             reason=self.reason,
             facts=self.facts,
         )
@@ -61,8 +85,6 @@ class Block:
         match (self.unknown.missing or "").split("."):
             case ["action", "about", name] if name in self.candidate.facts["action"]["args"]:
                 return f"No result so far shows a record with this `{name}`. Look it up first."
-            case ["history[]", "result"] | ["observation"]:
-                return "A result that it reads is too old or too long to have been kept."
             case ["context"]:
                 return "The application gave no `context` for this call."
         return self.unknown.reason
@@ -73,6 +95,18 @@ def blocks(rule: Rule, candidate: Candidate) -> Block | None:
     back-tests and the debugger all ask this, so a rule does live what it did on history."""
     if rule.effect not in STOPPING:
         return None
+    block = _block(rule, candidate)
+    if not isinstance(candidate, CallFacts) or (other := candidate.without_running) is None:
+        return block
+    # Each call that is still running may yet work or fail, and the rule must hold either way.
+    if_they_fail = _block(rule, other)
+    if block and if_they_fail:
+        return block if block.unknown is None else if_they_fail
+    block = block or if_they_fail
+    return block and replace(block, awaits=tuple(candidate.running))
+
+
+def _block(rule: Rule, candidate: Candidate) -> Block | None:
     result = outcome(rule, candidate)
     if not isinstance(result, Unknown):
         return Block(rule, candidate, None) if result else None
@@ -81,13 +115,24 @@ def blocks(rule: Rule, candidate: Candidate) -> Block | None:
     return Block(rule, candidate, result) if candidate.is_call or vouched else None
 
 
+def concerns(rule: Rule, name: str) -> bool:
+    """Whether a rule is for this action. One that names none is for all but the reply."""
+    if rule.action is None:
+        return name != REPLY
+    return rule.action == name or ("," in rule.action and name in rule.actions)
+
+
 def outcome(rule: Rule, candidate: Candidate) -> bool | Unknown:
-    if rule.action is not None and rule.action != candidate.name:
+    if not concerns(rule, candidate.name):
         return False
     if rule.when is None:
         return True
-    compiled = _compiled(rule.when)
-    return compiled if isinstance(compiled, Unknown) else compiled.evaluate(candidate.facts)
+    if isinstance(compiled := _compiled(rule.when), Unknown):
+        return compiled
+    schemas = candidate.schemas if isinstance(candidate, CallFacts) else None
+    if schemas and (typo := misspelling(rule.when, rule.action, candidate.name, schemas)):
+        return Unknown(typo)
+    return compiled.evaluate(candidate.facts)
 
 
 def applies(rule: Rule, situation: Situation, action: str) -> bool | None:
@@ -98,7 +143,12 @@ def applies(rule: Rule, situation: Situation, action: str) -> bool | None:
 
 def matching(rule: Rule, situation: Situation) -> list[str]:
     """The offered actions that the rule blocks or, if it is a `prefer`, that it matches."""
-    actions = situation.offered if rule.action is None else situation.by_name.get(rule.action)
+    if rule.action is None:
+        actions = situation.offered
+    elif "," in rule.action:
+        actions = [text for name in rule.actions for text in situation.by_name.get(name, ())]
+    else:
+        actions = situation.by_name.get(rule.action)
     if not actions:
         return []
     key = (rule.effect, rule.action, rule.when, isinstance(rule, StoredRule) and rule.constraint)

@@ -2,11 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from difflib import SequenceMatcher
+from functools import lru_cache
 
 from mpr.conversations.episodes import conversation_of
-from mpr.conversations.model import Tool
+from mpr.conversations.model import REPLY, Tool
+from mpr.conversations.values import parse
 from mpr.errors import InputError
-from mpr.memory.rules.cel import condition, require
+from mpr.memory.rules.cel import UnknownName, condition, require
 from mpr.records import Episode, Json, Seen
 from mpr.rule import Rule
 from mpr.syntax import syntax_of
@@ -37,8 +40,14 @@ ACTION_FACTS = {
 CALL_FACTS = {
     "action.name": "string: the tool's name",
     "action.args.ARG": "the argument ARG, as the tool receives it; null if it was left out",
-    "action.about.ARG": "map: the newest object in an earlier result that has a field named ARG "
-    "with this call's value. Reading it blocks the call if there is none; test with has()",
+    "action.args.text": "string: the agent's answer, in a rule whose action is (reply)",
+    "action.about.ARG": "map: all that earlier results say of the thing that ARG names, which is "
+    "an object whose field ARG, or `id`, has this call's value. Each field is from the newest "
+    "result that has it. Reading it blocks the call if there is no such object",
+    "about(VALUE)": "map: the same for a field of another record, as in "
+    "about(action.about.ARG.owner_id).role. Write about(VALUE, 'KEY') if the record has that value "
+    "under another name, KEY",
+    "results.TOOL": "the newest result of TOOL. Reading it blocks the call if TOOL has not worked",
     "action.sources.ARG": "list: where that value appeared earlier, of 'user', 'tool' and "
     "'system'. Empty means that the agent made it up or worked it out",
     "action.repeats": "int: how often this very call was made before",
@@ -59,6 +68,7 @@ CALL_FACTS = {
 _TEXT: Json = {"type": "string"}
 _TEXTS: Json = {"type": "array", "items": _TEXT}
 _INT: Json = {"type": "integer"}
+_REPLY = Tool(description="", parameters={"type": "object", "properties": {"text": _TEXT}})
 
 
 @dataclass(frozen=True)
@@ -85,39 +95,44 @@ class Vocabulary:
         roles = {name: list(t["parameters"].get("properties", ())) for name, t in tools.items()}
         return cls(roles or None, None, tools)
 
-    def schema(self, action: str | None) -> Json:
-        """The facts that a rule for this action can read, as a JSON schema."""
+    def schema(self, actions: Sequence[str], any_tool: bool = False) -> Json:
+        """The facts that a rule for these actions can read, as a JSON schema. With `any_tool`, it
+        may name other tools than ours."""
         # Only tools are a closed set: a game's parser may take verbs that its syntax leaves out.
-        listed = {**_TEXT, "enum": [*(self.tools or ()), ""], "x-values": "tool"}
-        name = listed if self.tools else _TEXT
+        closed = list(self.tools or ()) if not any_tool else []
+        name = {**_TEXT, "enum": [*closed, REPLY, ""], "x-values": "tool"} if closed else _TEXT
         names = {"type": "array", "items": name}
-        own = {"name": name, "text": _TEXT, "args": self._arguments(action)}
-        own |= {"kinds": self._arguments(action, _TEXT), "named": _TEXTS, "repeats": _INT}
+        own = {"name": name, "text": _TEXT, "args": self._arguments(actions)}
+        own |= {"kinds": self._arguments(actions, _TEXT), "named": _TEXTS, "repeats": _INT}
         own |= {"recent": {"type": "boolean"}, "handled": names, "seen": _TEXTS, "leads": _TEXTS}
-        earlier = {"name": name, "args": self._arguments(None)}
+        earlier = {"name": name, "args": self._arguments(())}
         state = _closed(dict.fromkeys(self.state, True), "key of state") if self.state else _open()
         facts = {"task": _TEXT, "words": _TEXTS, "observation": _TEXT, "step": _INT, "done": names}
         facts |= {"last": name, "offered": _TEXTS, "state": state}
         if self.calls:
             places = {"type": "array", "items": {**_TEXT, "enum": ["user", "tool", "system"]}}
-            own["about"] = self._arguments(action, _open())
-            own["sources"] = self._arguments(action, places)
+            own["about"] = self._arguments(actions, _open())
+            own["sources"] = self._arguments(actions, places)
             earlier["result"] = {}
             facts |= {"said": _TEXTS, "replies": _TEXTS, "now": {"type": "timestamp"}}
-            facts["context"] = _open()
+            facts |= {"context": _open(), "about": {"type": "null"}}
+            facts["results"] = _closed(dict.fromkeys(closed, True), "tool") if closed else _open()
         facts["history"] = {"type": "array", "items": _closed(earlier, "field of history")}
         return _closed(facts | {"action": _closed(own, "field of action")}, "fact")
 
-    def _arguments(self, action: str | None, each: Json | None = None) -> Json:
+    def _arguments(self, actions: Sequence[str], each: Json | None = None) -> Json:
         """A map by argument name. Its values are `each`, or else the arguments themselves."""
-        if self.actions is None:
+        if self.actions is None and tuple(actions) != (REPLY,):
             return _open(each)
-        names = [action] if action else list(self.actions)
-        schemas = [self.tools[n]["parameters"] for n in names if self.tools and n in self.tools]
-        fields: Json = {role: each or {} for name in names for role in self.actions[name]}
-        if action and schemas and each is None:
-            fields |= schemas[0].get("properties", {})
-        closed = _closed(fields, f"argument of {action or 'any action'}")
+        roles = {**(self.actions or {}), REPLY: ["text"]}
+        tools = {**(self.tools or {}), REPLY: _REPLY}
+        names = actions or list(self.actions or ())
+        schemas = [tools[name]["parameters"] for name in names if name in tools]
+        fields: Json = {role: each or {} for name in names for role in roles[name]}
+        for role in fields if actions and each is None else ():
+            given = [s["properties"][role] for s in schemas if role in s.get("properties", ())]
+            fields[role] = {"anyOf": given} if given else {}
+        closed = _closed(fields, f"argument of {' or '.join(actions) or 'any action'}")
         more = any(s.get("additionalProperties") or "properties" not in s for s in schemas)
         return closed | {"additionalProperties": each or True} if more else closed
 
@@ -135,10 +150,43 @@ def check_rule(rule: Rule, vocabulary: Vocabulary | None = None) -> None:
     vocabulary = vocabulary or Vocabulary()
     if rule.executable and rule.action is None and rule.when is None:
         raise InputError(f"A {rule.effect} rule needs an action, a condition or both.")
-    if vocabulary.actions is not None and rule.action is not None:
-        require(rule.action, vocabulary.actions, "action")
+    for action in rule.actions:
+        if not action:
+            raise InputError("A name in `action` is empty. Write it as in `refund, cancel`.")
+        if action.casefold().strip("()[]<> ") == "reply" and not action.isidentifier():
+            require(action, [REPLY], "action")
+        if vocabulary.actions is not None and not (action == REPLY and vocabulary.calls):
+            require(action, vocabulary.actions, "action")
     if rule.when:
-        condition(rule.when).check(vocabulary.schema(rule.action))
+        condition(rule.when).check(vocabulary.schema(rule.actions))
+
+
+@lru_cache(maxsize=4096)
+def misspelling(when: str, action: str | None, tool: str, schemas: bytes) -> str | None:
+    """Why a rule can never work for a call to `tool`: it reads an argument that cannot be there.
+    Under `has()` that would let every call pass. `schemas` is as `schemas_of` gives it.
+
+    Agents with other tools may share the memory. So an argument that may be another tool's counts
+    only if it is very like one of ours.
+    """
+    tools = {name: Tool(description="", parameters=each) for name, each in parse(schemas).items()}
+    named = Rule(text="-", action=action).actions
+    known = [name for name in named if name in tools or name == REPLY]
+    if tool not in tools and tool != REPLY:
+        return None
+    try:
+        condition(when).check(Vocabulary.of_tools(tools).schema(known, any_tool=True))
+    except UnknownName as error:
+        if not error.what.startswith("argument") and error.what != "field":
+            return None
+        certain = 0 < len(known) == len(named) and not error.what.endswith("any action")
+        alike = SequenceMatcher(None, error.name, error.nearest or "").ratio() >= 0.8
+        ours = bool(named) or error.nearest in tools[tool]["parameters"].get("properties", ())
+        if certain or (alike and ours):
+            return f"The rule has a mistake, which a person must mend. {error}"
+    except InputError:
+        pass  # A type that does not fit is found when the condition runs.
+    return None
 
 
 def _closed(fields: Json, what: str) -> Json:

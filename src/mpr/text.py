@@ -34,6 +34,15 @@ def with_article(noun: str) -> str:
     return f"{'an' if noun.lower().startswith(tuple('aeiou')) else 'a'} {noun}"
 
 
+def words_of(text: str) -> tuple[str, ...]:
+    return tuple(re.findall(r"\w+", text.lower()))
+
+
+def mentions(task: str, kind: str) -> bool:
+    wanted = " ".join(words_of(kind))
+    return bool(wanted) and f" {wanted} " in f" {' '.join(words_of(task))} "
+
+
 def estimate_tokens(text: str) -> int:
     """A little above what common tokenizers give for English, without needing one."""
     return (len(text.encode(errors="replace")) + 2) // 3

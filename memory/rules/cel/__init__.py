@@ -21,6 +21,7 @@ __all__ = [
     "Cause",
     "Condition",
     "Lazy",
+    "Node",
     "Unknown",
     "UnknownName",
     "Unseen",

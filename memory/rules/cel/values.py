@@ -232,7 +232,9 @@ def look_up(run: Run, entries: Mapping[Any, Any], key: Any) -> Any:
 def equal(run: Run, left: Any, right: Any, depth: int = 0) -> bool:
     """CEL's equality: 1 equals 1.0 but not true, at any depth."""
     first, second = kind(left), kind(right)
-    run.charge(10 + (min(len(left), len(right)) // STEP_CHARS if first == second == "string" else 0))
+    run.charge(
+        10 + (min(len(left), len(right)) // STEP_CHARS if first == second == "string" else 0)
+    )
     if first != second and (left is None or right is None):
         return False
     _comparable(depth, first, second)

@@ -74,6 +74,8 @@ action['args']['count'] == 2 && done[1] == 'pay' && done == ['look', 'pay',] && 
 'aba'.indexOf('a', 1) == 2 && 'a'.indexOf('b') == -1 && 'abc'.substring(1) == 'bc'
 'abc'.contains('b') && 'abc'.startsWith('a') && 'abc'.endsWith('c') && 'a' + 'b' < 'b'
 'Pay 12'.matches(r'(?i)^pay \d+$') && !'ab'.matches('^b') && 'ab'.matches('a' + '.')
+'ж щи'.matches(r'\bщи\b') && 'josé\uff14'.matches(r'^\w+\d$') && !'éa'.matches(r'\ba')
+'{"a.'.matches(r'^{"\Qa.\E') && '-[&<'.matches(r'^[\w-.][a[][&&]\<') && 'a'.matches(r'\p{^Greek}')
 [1, 2.5].sum() == 3.5 && [].sum() == 0 && [2, 1.5].min() == 1.5 && ['a', 'b'].max() == 'b'
 [1, 1.0, true, '0x1', [1], [1.0], {'a': 1}, {'a': 1.0}].distinct().size() == 5
 [[1], 2, [[3]]].flatten() == [1, 2, [3]] && [1] + [2] == [1, 2]

@@ -1,0 +1,256 @@
+"""What a model is told when a rule holds its call: the rule, the values behind it, all that is
+missing, and what to do next. The sentences are short and literal, for the sake of small models."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import timedelta
+from typing import Any
+
+from mpr.conversations.model import REPLY, Event, Tool, ToolCall
+from mpr.memory.rules.call_facts import RUNNING, TOO_LONG, TOO_OLD
+from mpr.memory.rules.calls import Hold
+from mpr.memory.rules.cel import Cause, Node, Unknown
+from mpr.memory.rules.conditions import Block, reads
+from mpr.memory.rules.lookups import Entry, comparable, name_parts, only_reads, stem
+from mpr.records import Rejection
+from mpr.text import quoted
+
+MAX_RULES, MAX_VALUE = 8, 80
+_ORDERS = ("<", "<=", ">", ">=")
+_ARGUMENTS, _RECORDS = ("action.args.",), ("action.about.", "about(", "results.")
+_TOOL_NAMES = ("done", "done[]", "history[].name", "action.handled", "action.handled[]", "last")
+
+
+def rejection_of(
+    hold: Hold, call: ToolCall, events: Sequence[Event], tools: Mapping[str, Tool] | None = None
+) -> Rejection:
+    """Its `reason` is for the model, and holds no secret and nothing of the host's `context`."""
+    refusal = _Refusal(call, events, tools or {})
+    for block in hold.blocks[:MAX_RULES]:
+        refusal.explain(block)
+    ending = refusal.next_steps(hold.power) if hold.power != "ask" else []
+    reason = quoted(" ".join([*dict.fromkeys(refusal.sentences), *ending]))
+    return hold.blocks[0].rejection() | {"reason": reason}
+
+
+class _Refusal:
+    def __init__(self, call: ToolCall, events: Sequence[Event], tools: Mapping[str, Tool]) -> None:
+        self.call, self.tools = call, tools
+        self.worked = [entry for entry in map(Entry, events) if entry.worked]
+        self.sentences: list[str] = []
+        self.steps: list[str] = []
+        self.final = False
+        """Whether some rule holds the call for a reason that no step would take away."""
+
+    def explain(self, block: Block) -> None:
+        text, before = block.rule.text, len(self.steps)
+        self.sentences.append(text if text[-1] in ".!?。" else f"{text}.")
+        causes = block.causes
+        # A number that was worked out may give away what it was worked out from.
+        private = any(path[0] == "context" for path in reads(block.rule))
+        for cause in causes:
+            self.sentences += self._values(cause, private)
+        if block.awaits:
+            self.steps.append(f"wait for the result of {_listed(block.awaits)}")
+        else:
+            explained = [self._missing(cause, block) for cause in causes]
+            doubts = [c.result for c, done in zip(causes, explained, strict=True) if not done]
+            if block.unknown is not None and not any(isinstance(c.result, Unknown) for c in causes):
+                doubts.append(block.unknown)
+            for doubt in doubts:
+                if isinstance(doubt, Unknown):
+                    self._doubt(doubt)
+        self.final |= len(self.steps) == before
+
+    def next_steps(self, power: str) -> list[str]:
+        name, steps = self.call["name"], ", and ".join(dict.fromkeys(self.steps))
+        first = [f"First {steps}."] if steps else []
+        if name == REPLY:
+            again = "Then answer again." if steps else "Write another answer."
+            return [*first, again, "Say only what has really been done."]
+        if not self.final:
+            return [*first, f"Then call {name} again, if the rule allows it."]
+        if power == "challenge":
+            return first
+        return ["Do not repeat this call. Do what the rule says, or tell the user why you cannot."]
+
+    # The values behind it
+
+    def _values(self, cause: Cause, private: bool) -> Iterator[str]:
+        test = cause.test
+        if isinstance(cause.result, Unknown) or self.call["name"] == REPLY:
+            return
+        labels = [node.label for node in test.walk() if node.label]
+        if any(self._is_secret(label) for label in labels):
+            return
+        if test.op == "call" and test.value in _ORDERS:
+            left, right = (cause.value_of(arg) for arg in test.args)
+            sides = [_side(arg, cause.value_of(arg), private) for arg in test.args]
+            if sides[0] and sides[1]:
+                relation = (
+                    "more than" if left > right else "less than" if left < right else "equal to"
+                )
+                yield f"Here {sides[0]} is {relation} {sides[1]}."
+                return
+        # Where an argument must equal a record's field, that field is the right answer to a check.
+        checks = any(label.startswith((*_ARGUMENTS, "said", "task")) for label in labels)
+        for node, value in cause.read():
+            shown = _shown(_field(node), value)
+            if shown and str(node.label).startswith(_ARGUMENTS if checks else _RECORDS):
+                yield f"Here {_field(node)} is {shown}."
+
+    def _is_secret(self, label: str) -> bool:
+        schema = (
+            self.tools[self.call["name"]]["parameters"] if self.call["name"] in self.tools else {}
+        )
+        name = label.removeprefix("action.args.").split(".")[0]
+        marked = '"password"' in json.dumps(schema.get("properties", {}).get(name))
+        return (marked and label.startswith(_ARGUMENTS)) or _secret_name(label)
+
+    # What is missing
+
+    def _missing(self, cause: Cause, block: Block) -> bool:
+        """Add what the test lacks, and how to get it. False if nothing is plainly lacking."""
+        before = len(self.sentences) + len(self.steps)
+        # A test that something is there, and which holds the call, is not asking for it.
+        lacks = isinstance(cause.result, Unknown) or not cause.sense
+        for node, value in cause.read():
+            path = str(node.label).split(".")
+            if isinstance(value, Unknown) and value.missing and lacks:
+                self._absent(node, value.missing.split("."), cause)
+            elif path[:2] == ["action", "sources"] and type(value) is list and not value:
+                self.sentences.append(f"This `{path[2]}` is in no message and no result.")
+                self.steps.append(f"get the true `{path[2]}` from the user or from a tool")
+        for tool in self._tools_wanted(cause, block):
+            if self.call["name"] == REPLY and ("action", "args", "text") in reads(block.rule):
+                # The reply claims what did not happen, and perhaps should not.
+                self.sentences.append(f"No call to {tool} has worked.")
+            else:
+                self.steps.append(self._call_to(tool, self.call["args"]))
+        return len(self.sentences) + len(self.steps) > before
+
+    def _absent(self, node: Node, missing: list[str], cause: Cause) -> None:
+        base = node.chain()[0]
+        if missing[0].startswith("about("):
+            key, value, rest = base.value, cause.value_of(base.args[1]), missing[1:]
+        elif missing[:2] == ["action", "about"] and missing[2] in self.call["args"]:
+            key, value, rest = missing[2], self.call["args"][missing[2]], missing[3:]
+        else:
+            if missing[0] == "results" and len(missing) == 2:
+                self.steps.append(self._call_to(missing[1], self.call["args"]))
+            return
+        if value is None:
+            self.sentences.append(f"No `{key}` was given.")
+            return
+        what = f"the `{rest[-1]}` of" if rest else "a record with"
+        self.sentences.append(f"No result so far shows {what} this `{key}`.")
+        suppliers = self._suppliers(key, _field(node))
+        tried = {entry.call["name"] for entry in self._given(value) if entry.call}
+        if untried := [name for name in suppliers if name not in tried]:
+            self.steps.append(self._call_to(untried[0], {**self.call["args"], key: value}, key))
+        elif not suppliers:
+            self.steps.append(f"look up this `{key}`")
+
+    def _given(self, value: Any) -> list[Entry]:
+        return [entry for entry in self.worked if comparable(value) in entry.arguments.values()]
+
+    def _suppliers(self, key: str, field: str) -> list[str]:
+        """The tools that may give a record by this key, best first. A small model does as it is
+        told, so a tool is named only if it plainly changes nothing."""
+        ours, found = stem(key), []
+        for name, tool in self.tools.items():
+            if name == self.call["name"]:
+                continue
+            if not (only_reads(name) or only_reads(tool["description"].partition(" ")[0])):
+                continue
+            takes = [stem(each) for each in tool["parameters"].get("properties", ())]
+            named = bool(ours) and any(word.startswith(ours) for word in name_parts(name))
+            gives = f'"{field}"' in json.dumps([tool.get("returns"), tool.get("example")])
+            if ours in takes or (named and (not takes or "" in takes)) or gives:
+                found.append((not gives, not named, len(name_parts(name)), len(takes), name))
+        return [each[-1] for each in sorted(found)]
+
+    def _tools_wanted(self, cause: Cause, block: Block) -> Iterator[str]:
+        """The tools whose absence from the past is what holds the call."""
+        test, facts = cause.test, block.candidate.facts
+        counts_none = test.op == "call" and test.value in ("==", "<", "<=") and cause.sense
+        counts_none = (
+            counts_none and type(count := cause.value_of(test.args[0])) is int and not count
+        )
+        denied = test.op == "all" or (test.op, test.value) == ("call", "!=")
+        if isinstance(cause.result, Unknown) or not (counts_none or cause.sense == denied):
+            return
+        on_this = any((node.label or "").startswith("action.") for node in test.walk())
+        for node in test.walk():
+            labels = {arg.label for arg in node.args}
+            if node.op != "call" or labels.isdisjoint(_TOOL_NAMES):
+                continue
+            made = (
+                () if "last" in labels else facts["action"]["handled"] if on_this else facts["done"]
+            )
+            for name in (each.value for each in node.walk() if each.op == "literal"):
+                offered = name in self.tools if self.tools else isinstance(name, str)
+                if offered and name not in made and name != self.call["name"]:
+                    yield name
+
+    def _call_to(self, tool: str, known: Mapping[str, Any], key: str | None = None) -> str:
+        """With the arguments that this call already tells. `key` is what its `id` stands for."""
+        values = {stem(name): (name, value) for name, value in known.items()}
+        values |= {"": (key, known[key])} if key else {}
+        parameters = self.tools[tool]["parameters"] if tool in self.tools else {}
+        given = []
+        for name in parameters.get("properties", ()):
+            ours, value = values.get(stem(name), ("", None))
+            if ours and value is not None and not self._is_secret(f"action.args.{ours}"):
+                given += [f"{name} {shown}" for shown in [_shown(name, value)] if shown]
+        return f"call {tool} with {_listed(given)}" if given else f"call {tool}"
+
+    def _doubt(self, doubt: Unknown) -> None:
+        reason = doubt.reason
+        if (doubt.missing or "").startswith("context"):
+            reason = "The application gave no `context` for this call, or not all of it."
+        self.sentences.append(f"The rule cannot be evaluated, so it blocks. {reason}")
+        if doubt.unseen == TOO_OLD:
+            self.steps.append("look up again what this call is about")
+        elif doubt.unseen == TOO_LONG:
+            self.steps.append("look up what this call is about in a way that gives a short result")
+        elif doubt.unseen == RUNNING:
+            self.steps.append("wait for that result")
+
+
+def _field(node: Node) -> str:
+    return str(node.label).rpartition(".")[2]
+
+
+def _side(node: Node, value: Any, private: bool) -> str | None:
+    """One side of a comparison of amounts, if it may be shown."""
+    if isinstance(value, timedelta):
+        shown: str | None = f"{value / timedelta(hours=1):.1f} hours".replace(".0 ", " ")
+    else:
+        shown = _shown(_field(node), value) if type(value) in (int, float) else None
+    if shown and (node.label or "").startswith((*_ARGUMENTS, *_RECORDS)) and node.op == "field":
+        return f"{_field(node)} ({shown})"
+    if node.op == "literal" or not shown:
+        return shown
+    counted = node.op == "call" and node.value == "size"
+    if private or (counted and (node.args[0].label or "").startswith("action.sources")):
+        return None
+    if counted:
+        return f"the number of {_field(node.args[0]) if node.args[0].label else 'them'} ({shown})"
+    return f"the total ({shown})" if node.op == "call" and node.value in ("+", "sum") else shown
+
+
+def _shown(name: str, value: Any) -> str | None:
+    """A short, simple value that is no secret."""
+    if value is not None and type(value) not in (str, int, float, bool):
+        return None
+    text = f"{value:.12g}" if type(value) is float else json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= MAX_VALUE and not _secret_name(name) else None
+
+
+def _secret_name(name: str) -> bool:
+    return not {"password", "secret", "token", "key", "pin", "cvv"}.isdisjoint(name_parts(name))
+
+
+def _listed(items: Sequence[str]) -> str:
+    return " and ".join(dict.fromkeys(items))
