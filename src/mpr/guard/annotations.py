@@ -20,7 +20,7 @@ import pydantic
 from pydantic import BaseModel, RootModel, v1
 from typing_extensions import is_typeddict
 
-from mpr.conversations.shapes import type_of
+from mpr.conversations.schemas import type_of
 from mpr.conversations.values import plain_default
 from mpr.records import Json
 
@@ -32,7 +32,7 @@ _SCALARS: list[tuple[tuple[type, ...], str]] = [
     ((bool,), "boolean"),
     ((int,), "integer"),
     ((float, Decimal, Fraction), "number"),
-    ((*_TEXTS, *_SECRETS), "string"),
+    (_TEXTS, "string"),
 ]
 _LISTS = (list, set, frozenset, tuple, deque, abc.Sequence, abc.Set, abc.Iterable, abc.Generator)
 _CHANGING = ("AfterValidator", "WrapValidator", "PlainValidator", "SkipValidation")
@@ -122,7 +122,11 @@ class _Writer:
         }
 
     def _field(self, field: Field) -> Json:
-        schema = {} if field.changed else self._type(field.annotation)
+        schema = self._type(field.annotation)
+        if field.changed:
+            # Whatever a validator makes of a secret is still one.
+            secret = any("format" in each for each in (schema, *schema.get("anyOf", ())))
+            schema = {"format": "password"} if secret else {}
         if field.default is not NO_DEFAULT:
             schema = schema | {"default": plain_default(field.default)}
         return schema | {"description": field.description} if field.description else schema
@@ -141,6 +145,8 @@ class _Writer:
             return {}
         if issubclass(origin, Enum):
             return _one_of(origin)
+        if issubclass(origin, _SECRETS):
+            return {"type": "string", "format": "password"}
         if origin in _LISTS:
             kinds = [each for each in args if each is not ...] if origin is tuple else args[:1]
             return {"type": "array", "items": {"anyOf": [self._type(each) for each in kinds]}}

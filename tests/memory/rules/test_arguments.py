@@ -23,12 +23,14 @@ from langchain.tools import InjectedState, ToolRuntime
 from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import BaseTool, InjectedToolCallId, StructuredTool, Tool, tool
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+from mcp.types import Tool as McpTool
 from pydantic import AfterValidator, BaseModel, Field, RootModel, SecretStr, create_model, v1
 from pydantic_core import core_schema
 from typing_extensions import TypedDict
 
-from mpr.conversations.values import plain
-from mpr.live.arguments import Uncheckable, describe, received, tools_of
+from mpr.conversations.values import Uncheckable, plain
+from mpr.errors import InputError
+from mpr.guard.arguments import describe, received, tools_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:Pydantic serializer warnings")
 ID = "12345678-1234-5678-1234-56781234abcd"
@@ -341,3 +343,26 @@ def test_definitions_in_each_style():
     )
     expected = {"description": "", "parameters": schema | {"additionalProperties": False}}
     assert found == dict.fromkeys("abcd", expected)
+
+
+def test_a_plain_function_and_any_definition_are_read_alike():
+    def book(row: int, runtime: ToolRuntime, window: bool = True) -> Seat:
+        """Book a seat."""
+
+    described = tools_of([book])["book"]
+    assert list(described["returns"]["properties"]) == ["row", "window"]
+    schema = described["parameters"]
+    served = McpTool(name="book", input_schema=schema, output_schema=described["returns"])
+    assert describe(served)["returns"] == described["returns"]
+    for each in (book, served, {"function": {"name": "book", "parameters": schema}}, schema):
+        assert received(each, {"row": "7"}) == {"row": 7, "window": True}
+    with pytest.raises(InputError, match="A tool is a str"):
+        tools_of(["book"])
+
+
+@pytest.mark.parametrize("kind", [SecretStr, SecretStr | None])
+@pytest.mark.parametrize("checked", [False, True])
+def test_a_secret_is_marked_in_the_schema(kind, checked):
+    check = {"check": pydantic.field_validator("x")(lambda value: value)} if checked else {}
+    each, _ = spy(create_model("A", x=(kind, ...), __validators__=check))
+    assert describe(each)["parameters"]["properties"]["x"]["format"] == "password"
