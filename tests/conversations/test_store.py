@@ -80,11 +80,11 @@ def age(store, run_id, days):
 @pytest.mark.parametrize("linked", [True, False])
 def test_a_turn_stores_only_what_is_new_and_reads_back_whole(store, location, linked):
     tools = {"refund": {"description": "Pays back.", "parameters": {}}}
-    turns = [said("First \0 \U0001f600"), call(order=7)], [said("Second")], [said("Third")]
+    turns = [said("First \0 \U0001f600"), call(order=7)], [said("Second"), call()], [said("Third")]
     events = thread(store, *turns, linked=linked, tools=tools)
 
     read = ConversationStore(location).get("default", "t3")
-    assert (read["events"], read["judged_from"], read["tools"]) == (events, 3, tools)
+    assert (read["events"], read["judged_from"], read["tools"]) == (events, 4, tools)
     assert not read["partial"]
     assert read["task"] == store.get("default", "t1")["task"]
     assert stored(store).count('"Second"') == stored(store).count("Pays back") == 1
@@ -92,7 +92,7 @@ def test_a_turn_stores_only_what_is_new_and_reads_back_whole(store, location, li
 
 
 def test_a_caller_that_knows_the_turn_before_may_give_only_the_new_events(store):
-    events = thread(store, [said("Hi"), call(password="open sesame")])
+    thread(store, [said("Hi"), call(password="open sesame")])
     new = [said('It is "open sesame".')]
     store.save("default", {"id": "t2", "events": new}, "t1", whole=False)
     read = store.get("default", "t2")
@@ -101,7 +101,20 @@ def test_a_caller_that_knows_the_turn_before_may_give_only_the_new_events(store)
     store.save("default", {"id": "t3", "events": new}, "t2", whole=False, gap=True)
     store.save("default", {"id": "t4", "events": new}, "expired", whole=False)
     assert store.get("default", "t3")["partial"] and store.get("default", "t4")["partial"]
-    assert store.task_of("default", [*events, *new, said("More")]) == "t"
+
+
+def test_customers_who_begin_alike_are_not_taken_for_one_thread(store):
+    greeting = [said("Hi"), said("Hello", "agent")]
+    for name in "ab":
+        thread(store, greeting, name=name, linked=False)
+    tasks = []
+    for name in "xyz":
+        events = [*greeting, said(name), said("Done", "agent")]
+        tasks.append(store.task_of("default", events[:3]))
+        store.save("default", {"id": name, "events": events, "judged_from": 2})
+        assert store.get("default", name)["events"] == events
+    assert tasks == ["b1", "a1", None]
+    assert [store.get("default", name)["task"] for name in "xyz"] == ["b1", "a1", "z"]
 
 
 def test_a_thread_whose_messages_were_rewritten_is_stored_as_the_guard_saw_it(store):
@@ -167,6 +180,7 @@ def test_listing_and_search(store):
     assert listed(search=["émile"]) == listed(tool="find") == listed(verdict="passed") == ["b1"]
     assert listed(rule="r1") == listed(held=True) == listed(verdict="unjudged") == ["a2"]
     assert listed(None, search=["rude"]) == listed(None, verdict="failed") == ["c1"]
+    assert listed(rule="r2", also=["b1", "'"]) == ["b1"]
     assert listed(until="2001-01-01") == []
     assert len(listed(since="2001-01-01")) == 2
     assert search.totals(store, None) == (3, 4, 2, 1, 1, 1)

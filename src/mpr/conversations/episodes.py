@@ -1,6 +1,7 @@
 """Episodes whose actions are tool calls, read as conversations."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import cast
 
 from mpr.conversations.model import REPLY, Conversation, Event, Said, Tool, ToolCall
@@ -35,6 +36,25 @@ def conversation_of(episode: Episode) -> Conversation | None:
         conversation["passed"] = episode["outcome"] == "won"
         conversation["comment"] = episode["stop"] * (episode["stop"] != episode["outcome"])
     return conversation
+
+
+def read_recorded(
+    place: str | Path, conversations: str | Path | None = None
+) -> Iterable[Conversation] | None:
+    """The conversations in something of ours: recorded turns, as `locate` finds them, or a run
+    whose actions are tool calls. None if it is neither."""
+    from mpr.conversations.store import locate
+    from mpr.runs.folder import HEADER, Run
+
+    if (found := locate(place, conversations)) is not None:
+        store, namespace, run_id = found
+        if namespace is not None and run_id is not None:
+            return [store.get(namespace, run_id)]
+        return store.conversations(namespace)
+    if not (Path(place) / HEADER).is_file():
+        return None
+    attempts = (each for each in Run(place).episodes() if each["kind"] == "attempt")
+    return filter(None, map(conversation_of, attempts))
 
 
 def opening_of(start: Seen) -> list[Event]:

@@ -133,7 +133,7 @@ def _take_turn(db: sa.Connection, path: Path, listing: Json, redactor: Redactor)
         "request": before.request if before else redactor.text(request_of(body)),
         "learned": json.dumps(redactor.value(learned)),
     }
-    store.put_turn(db, namespace, redactor.conversation(body), before, columns)
+    store.put_turn(db, namespace, redactor.applied(body), before, columns)
     if episode["outcome"] in ("won", "lost") and (row := row_of(path.name)):
         late = any(event.get("late") for event in run.events) or "whole" in listing
         verdict: Any = {name: listing[name] for name in ("whole", "by", "at") if name in listing}

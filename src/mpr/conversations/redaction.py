@@ -86,12 +86,15 @@ class Redactor:
         return set(map(self._mask, self.secrets))
 
     def conversation(self, conversation: Conversation) -> Conversation:
-        redactor = self.knowing(conversation)
-        result = conversation | {"events": [redactor.event(e) for e in conversation["events"]]}
+        return self.knowing(conversation).applied(conversation)
+
+    def applied(self, conversation: Conversation) -> Conversation:
+        """For a conversation whose secrets it knows already."""
+        result = conversation | {"events": [self.event(e) for e in conversation["events"]]}
         if "comment" in result:
-            result["comment"] = redactor.text(result["comment"])
+            result["comment"] = self.text(result["comment"])
         if "stop" in result:
-            result["stop"] = redactor.text(result["stop"])
+            result["stop"] = self.text(result["stop"])
         return result
 
     def comment(self, text: str, masked: Conversation) -> str:

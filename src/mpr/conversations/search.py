@@ -1,6 +1,6 @@
 """Listing, searching and counting recorded turns. None as a namespace means all of them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, Literal, NamedTuple, cast
 
 import sqlalchemy as sa
@@ -62,6 +62,7 @@ def threads(
     verdict: str = "",
     tool: str = "",
     rule: str = "",
+    also: Collection[str] = (),
     since: str = "",
     until: str = "",
     held: bool = False,
@@ -70,7 +71,8 @@ def threads(
     offset: int = 0,
 ) -> list[ThreadRow]:
     """Newest first. `since` and `until` are days, and both count. Each word or phrase of `search`
-    must occur, in any case, in a message, a call or a comment, but not in the system prompt."""
+    must occur, in any case, in a message, a call or a comment, but not in the system prompt.
+    The turns whose ids are in `also` count as having met `rule`."""
     tests = [~_some(_other.c.seq > turns.c.seq), _within(namespace)]
     failed, unjudged = (_some(_other.c.standing == each) for each in ("failed", "unjudged"))
     if verdict:
@@ -79,7 +81,10 @@ def threads(
     if tool:
         tests.append(_some((uses.c.turn == _other.c.seq) & (uses.c.tool == tool)))
     if rule:
-        tests.append(_some(_other.c.rules.contains(f" {rule} ", autoescape=True)))
+        # Written into the statement, since there may be more ids than it can have parameters.
+        ids = sa.bindparam("also", list(also), sa.Text, expanding=True, literal_execute=True)
+        met = _other.c.rules.contains(f" {rule} ", autoescape=True)
+        tests.append(_some(met | _other.c.id.in_(ids) if also else met))
     if since or until:
         day = sa.func.substr(_other.c.time, 1, 10)
         tests.append(_some(day.between(since or "0000", until or "9999")))

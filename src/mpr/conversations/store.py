@@ -11,13 +11,13 @@ import shutil
 import socket
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, NotRequired, cast
+from typing import Any, Literal, NamedTuple, NoReturn, NotRequired, cast
 from uuid import uuid4
 
 import sqlalchemy as sa
@@ -54,8 +54,37 @@ ATTACHED = ".holds-conversations"
 DAMAGED = "damaged"
 """The folder for old turns that could not be read."""
 _BATCH = 500
-_LINKED = ("seq", "id", "task", "branch", "size", "digest", "tools_digest", "masks", "request")
-_LINK = [turns.c[name] for name in _LINKED]
+
+# A turn is saved after each of its calls, and building a statement costs more than running it.
+_IS = (turns.c.id == sa.bindparam("id")) & (turns.c.space == sa.bindparam("space"))
+_LINKS = ("seq", "id", "task", "branch", "size", "digest", "tools_digest", "masks", "request")
+_LINK = sa.select(*(turns.c[name] for name in _LINKS))
+_LINKED, _WHOLE = _LINK.where(_IS), sa.select(turns).where(_IS)
+_SAVED = sa.select(turns.c.seq, turns.c.branch, turns.c.previous, turns.c.verdict).where(_IS)
+_later = turns.alias("later")
+_CONTINUED = sa.exists().where(
+    _later.c.space == turns.c.space,
+    _later.c.branch == turns.c.branch,
+    _later.c.seq > turns.c.seq,
+    _later.c.id != sa.bindparam("id"),
+)
+_IS_CONTINUED = sa.select(_CONTINUED).select_from(turns).where(turns.c.seq == sa.bindparam("seq"))
+_ENDING_IN = (
+    _LINK.add_columns(_CONTINUED.label("continued"))
+    .where(turns.c.digest == sa.bindparam("digest"), turns.c.id != sa.bindparam("id"))
+    # As an expression, so that SQLite does not prefer the index of a whole namespace.
+    .where(turns.c.space + "" == sa.bindparam("space"))
+    .order_by(turns.c.seq.desc())
+    .limit(50)
+)
+_INSERT = turns.insert().returning(turns.c.seq)
+_UPDATE = turns.update().where(turns.c.seq == sa.bindparam("which"))
+_USES = uses.c.turn == sa.bindparam("which")
+_DELETE_USES, _UPDATE_USES = uses.delete().where(_USES), uses.update().where(_USES)
+_END_CALLS = tables.calls.update().where(
+    tables.calls.c.space == sa.bindparam("key"), tables.calls.c.run == sa.bindparam("id")
+)
+_NAMESPACE = sa.select(tables.namespaces).filter_by(space=sa.bindparam("space"))
 
 Row = sa.Row[Any]
 
@@ -119,12 +148,12 @@ class ConversationStore:
             migrate(self.folder, self.engine, masking)
         return replace(masking, hook=self._hook)
 
-    def rows(self, query: sa.Executable) -> Sequence[Row]:
+    def rows(self, query: sa.Executable, values: Json | None = None) -> Sequence[Row]:
         if not self.exists:
             return []
         _ = self.redactor
         with sql.reading(self.engine) as db:
-            return db.execute(query).all()
+            return db.execute(query, values).all()
 
     @contextmanager
     def _writing(self, *lock: str) -> Iterator[sa.Connection]:
@@ -159,36 +188,37 @@ class ConversationStore:
         turn `previous`. `gap` says that a turn between the two was not recorded.
         """
         space, run_id, events = key_of(namespace), conversation["id"], conversation["events"]
+        thread = thread_key(conversation["thread"]) if "thread" in conversation else None
+        named = self._row(_LINKED, space, previous) if previous else None
         if whole:
-            digests = self._digests(events)
-            before = self._turn_before(space, conversation, previous, digests)
+            digests = self._digests(events, thread or "")
+            fits = named is not None and digests[named.size : named.size + 1] == [named.digest]
+            before = named if fits else self._turn_before(space, conversation, digests)
         else:
-            before = next(
-                iter(self.rows(sa.select(*_LINK).where(_is(space, previous or "")))), None
-            )
-            digests = self._digests(events, before.digest if before else "")
+            before, digests = named, self._digests(events, named.digest if named else "")
         known = before.size if before and whole else 0
         body = conversation | {"events": events[known:]}
-        body["judged_from"] = conversation.get("judged_from", known) - known
-        if gap or (previous and not before and not whole):
+        body["judged_from"] = max(0, conversation.get("judged_from", 0) - known)
+        if continued := named or before:
+            body["task"] = continued.task
+        if gap or (previous and not named and not whole):
             body["partial"] = True
-        elif previous and not before and not self.has(namespace, previous):
+        elif previous and not continued:
             body = _without_earlier_turns(body)
         masks = set(before.masks.split() if before else ())
         redactor = self.redactor.knowing(conversation, masks)
-        body = redactor.conversation(body)
+        body = redactor.applied(body)
         columns = {
             "size": (before.size if before else 0) + len(body["events"]),
             "digest": digests[-1],
             "masks": " ".join(sorted(masks | redactor.masks)),
             "request": before.request if before else request_of(body),
-            "thread": thread_key(conversation["thread"]) if "thread" in conversation else None,
+            "thread": thread,
         }
         with self._writing(space, run_id) as db:
             put_turn(db, namespace, body, before, columns)
             if ended:
-                calls = tables.calls.update().filter_by(space=space, run=run_id)
-                db.execute(calls.values(ended=time.time()))
+                db.execute(_END_CALLS, {"key": space, "id": run_id, "ended": time.time()})
             # A password is often typed first, and known for one only when a tool is given it.
             if has_new_secrets := bool(redactor.masks - masks):
                 _mask_again(db, space, run_id, replace(redactor, hook=None))
@@ -199,27 +229,27 @@ class ConversationStore:
     def task_of(self, namespace: str, events: list[Event]) -> str | None:
         """For a host that names no thread: the `task` of the turn that these events continue."""
         asked = Conversation(id="", events=events)
-        before = self._turn_before(key_of(namespace), asked, None, self._digests(events))
+        before = self._turn_before(key_of(namespace), asked, self._digests(events, ""))
         return before.task if before else None
 
     def _turn_before(
-        self, space: str, conversation: Conversation, previous: str | None, digests: list[str]
+        self, space: str, conversation: Conversation, digests: list[str]
     ) -> Row | None:
-        """The longest recorded conversation of its thread that this one begins with."""
-        end = conversation.get("judged_from", len(digests))
-        if not any(
-            e["type"] == "call" or e["by"] != "system" for e in conversation["events"][:end]
-        ):
+        """The recorded turn that ends where the agent last acted before this one began."""
+        earlier = conversation["events"][: conversation.get("judged_from")]
+        acted = (n for n, e in enumerate(earlier, 1) if e["type"] == "call" or e["by"] == "agent")
+        if not (end := max(acted, default=0)):
             return None
-        query = sa.select(*_LINK).where(turns.c.digest.in_(digests[1 : end + 1][-_BATCH:]))
-        # As an expression, so that SQLite does not prefer the index of a whole namespace.
-        query = query.where(turns.c.space + "" == space, turns.c.id != conversation["id"])
-        thread = thread_key(conversation["thread"]) if "thread" in conversation else ""
-        same = (sa.func.coalesce(turns.c.thread, "") == thread, turns.c.id == (previous or ""))
-        order = (turns.c.size.desc(), same[1].desc(), turns.c.seq.desc())
-        return next(iter(self.rows(query.where(sa.or_(*same)).order_by(*order).limit(1))), None)
+        values = {"space": space, "digest": digests[end], "id": conversation["id"]}
+        rows = self.rows(_ENDING_IN, values)
+        # Many customers begin alike. With no thread to go by, each turn is continued only once.
+        free = (row for row in rows if "thread" in conversation or not row.continued)
+        return next(free, None)
 
-    def _digests(self, events: Sequence[Event], start: str = "") -> list[str]:
+    def _row(self, query: sa.Select[Any], space: str, run_id: str) -> Row | None:
+        return next(iter(self.rows(query, {"space": space, "id": _storable(run_id)})), None)
+
+    def _digests(self, events: Sequence[Event], start: str) -> list[str]:
         """Of the first 0, 1, 2... events, but for what a host that sends them again would lack."""
         found, key = [start], self.redactor.key or b""
         for event in events:
@@ -240,7 +270,7 @@ class ConversationStore:
     # Reading
 
     def has(self, namespace: str, run_id: str) -> bool:
-        return bool(self.rows(sa.select(turns.c.seq).where(_is(key_of(namespace), run_id))))
+        return self._row(_SAVED, key_of(namespace), run_id) is not None
 
     def get(self, namespace: str, run_id: str) -> Conversation:
         """All of the thread up to the end of one turn, with that turn's verdict."""
@@ -248,16 +278,19 @@ class ConversationStore:
 
     def own_part(self, namespace: str, run_id: str) -> Conversation:
         """One turn without those before it, which is quick in a thread of any length."""
-        rows = self.rows(sa.select(turns).where(_is(key_of(namespace), run_id)))
-        return own_part((rows or self.chain(namespace, run_id))[-1])
+        return own_part(
+            self._row(_WHOLE, key_of(namespace), run_id) or self._refuse(namespace, run_id)
+        )
 
     def verdict(self, namespace: str, run_id: str) -> Judgement | None:
-        return parse(self.chain(namespace, run_id)[-1].verdict) or None
+        row = self._row(_SAVED, key_of(namespace), run_id) or self._refuse(namespace, run_id)
+        return parse(row.verdict) or None
 
     def chain(self, namespace: str, run_id: str) -> Sequence[Row]:
         """The rows of a turn and of those before it, oldest first."""
-        if rows := self.rows(_chain(_is(key_of(namespace), run_id))):
-            return rows
+        return self.rows(_chain(_is(key_of(namespace), run_id))) or self._refuse(namespace, run_id)
+
+    def _refuse(self, namespace: str, run_id: str) -> NoReturn:
         raise InputError(
             f"{self.name} has no turn `{one_line(run_id, 80)}` in the namespace {namespace!r}. "
             "Give a result's `mpr_run_id` and its namespace, within the retention period."
@@ -295,7 +328,7 @@ class ConversationStore:
                     space=key_of(namespace), tool=tool, standing=standing
                 )
                 newest = newest.order_by(uses.c.turn.desc()).limit(2 * SAMPLE_TURNS)
-                query = sa.select(*_LINK).where(turns.c.seq.in_(newest))
+                query = _LINK.where(turns.c.seq.in_(newest))
                 chosen.update(_spread(self.rows(query.order_by(turns.c.seq.desc()))))
         return list(self._conversations(sorted(chosen)))
 
@@ -537,7 +570,7 @@ def store_for(
 
 def address_of(store: ConversationStore, namespace: str, run_id: str) -> Path | str:
     """What names one turn to the commands. No file has this path."""
-    store.chain(namespace, run_id)
+    store.verdict(namespace, run_id)  # It refuses an unknown turn.
     key = key_of(namespace)
     return store.folder / key / run_id if store.folder else f"{store.name}#{key}/{run_id}"
 
@@ -594,62 +627,60 @@ def put_turn(
     """`body` is masked, and has only the new events. `columns` are those that it cannot give."""
     space, run_id, kept = key_of(namespace), body["id"], cast(Json, body.copy())
     verdict = {name: kept.pop(name) for name in Judgement.__annotations__ if name in kept}
-    task = kept.pop("task", run_id)
+    task = kept.pop("task", before.task if before else run_id)
     kept.pop("thread", None)
     tools_digest = hashlib.sha256(dump(kept.get("tools", {}))).hexdigest()[:16]
     if before and before.tools_digest == tools_digest:
         kept.pop("tools", None)
     own = body["events"][body.get("judged_from", 0) :]
-    old = db.execute(sa.select(turns.c.seq, turns.c.verdict).where(_is(space, run_id))).first()
+    old = db.execute(_SAVED, {"space": space, "id": run_id}).first()
+    if old and (earlier := parse(old.verdict)).get("judged_by") == "person":
+        verdict = earlier
+    standing = _standing(verdict.get("passed"))
+    forks = not before or db.execute(_IS_CONTINUED, {"seq": before.seq, "id": run_id}).scalar()
     row = {
         "space": space,
         "id": run_id,
         "time": now(),
-        "task": before.task if before else task,
+        "task": task,
         "previous": before.seq if before else None,
-        "branch": _branch(db, space, run_id, before),
+        "branch": before.branch if before and not forks else run_id,
         "start": before.size if before else 0,
         "tools_digest": tools_digest,
-        "standing": "unjudged",
+        "standing": standing,
         "held": sum(call["status"] in ("refused", "challenged") for call in calls_in(own)),
         "calls": len(calls_in(own)),
         "rules": f" {' '.join(sorted({*body.get('recalled', ()), *rules_in(own)}))} ",
         "shadow": f" {' '.join({id_ for event in own for id_ in event.get('shadow', ())})} ",
-        "verdict": "{}",
+        "verdict": _json(verdict if "passed" in verdict else {}),
         "body": _json(kept),
-        "words": _words(body["events"]),
+        "words": _words(body["events"], verdict),
         **columns,
         "request": _storable(columns["request"][:300]),
     }
     if old is None:
-        seq = db.execute(turns.insert().returning(turns.c.seq), {"learned": "{}", **row}).scalar()
-        add = sql.insert(db, tables.namespaces).on_conflict_do_nothing()
-        db.execute(add, {"space": space, "name": _json(namespace)})
+        seq = db.execute(_INSERT, {"learned": "{}", **row}).scalar_one()
+        if not db.execute(_NAMESPACE, {"space": space}).first():
+            add = sql.insert(db, tables.namespaces).on_conflict_do_nothing()
+            db.execute(add, {"space": space, "name": _json(namespace)})
     else:
-        seq, earlier = old.seq, parse(old.verdict)
-        db.execute(turns.update().filter_by(seq=seq).values(row))
-        db.execute(uses.delete().filter_by(turn=seq))
-        if earlier.get("judged_by") == "person":
-            verdict = earlier
-    _add_uses(db, space, seq, own)
-    if "passed" in verdict:
-        saved = db.execute(sa.select(turns).filter_by(seq=seq)).one()
-        put_verdict(db, saved, cast(Judgement, verdict))
+        seq = old.seq
+        db.execute(_UPDATE, {"which": seq, **row})
+    _put_uses(db, space, seq, own, standing)
 
 
 def put_verdict(db: sa.Connection, row: Row, verdict: Judgement) -> None:
-    standing = "passed" if verdict["passed"] else "failed"
-    changes = {row.seq: "covered" if row.standing == "covered" else standing}
+    body, standing = parse(row.body), _standing(verdict["passed"])
+    judged = body["events"][body.get("judged_from", 0) :]
     if verdict.get("whole"):
         chain = db.execute(_chain(turns.c.seq == row.seq)).all()
-        changes = {each.seq: "covered" for each in chain} | changes
-        _add_uses(db, row.space, row.seq, conversation_from(chain)["events"])
-    each = [{"which": seq, "new": new} for seq, new in changes.items()]
-    for table, key in ((turns, turns.c.seq), (uses, uses.c.turn)):
-        update = table.update().where(key == sa.bindparam("which"))
-        db.execute(update.values(standing=sa.bindparam("new")), each)
-    words = f"{row.words}\n{folded(verdict.get('comment', ''))}"
-    db.execute(turns.update().filter_by(seq=row.seq).values(verdict=_json(verdict), words=words))
+        judged = conversation_from(chain)["events"]
+        for update in (_UPDATE, _UPDATE_USES) if chain[:-1] else ():
+            db.execute(update, [{"which": each.seq, "standing": "covered"} for each in chain[:-1]])
+    standing = "covered" if row.standing == "covered" else standing
+    changes = {"verdict": _json(verdict), "words": _words(body["events"], verdict)}
+    db.execute(_UPDATE, {"which": row.seq, "standing": standing, **changes})
+    _put_uses(db, row.space, row.seq, judged, standing)
 
 
 def put_log_verdict(
@@ -726,18 +757,15 @@ def _without_earlier_turns(body: Conversation) -> Conversation:
     return body | {"events": kept, "judged_from": len(system[-1:]), "partial": True}
 
 
-def _branch(db: sa.Connection, space: str, run_id: str, before: Row | None) -> str:
-    if before is None:
-        return run_id
-    later = sa.select(turns.c.seq).filter_by(space=space, branch=before.branch)
-    taken = db.execute(later.where(turns.c.seq > before.seq, turns.c.id != run_id).limit(1)).first()
-    return run_id if taken else str(before.branch)
+def _standing(passed: bool | None) -> str:
+    return "unjudged" if passed is None else "passed" if passed else "failed"
 
 
-def _add_uses(db: sa.Connection, space: str, seq: int | None, events: list[Event]) -> None:
+def _put_uses(db: sa.Connection, space: str, seq: int, events: list[Event], standing: str) -> None:
     names = {"", *(_storable(call["name"])[:200] for call in calls_in(events))}
-    rows = [{"turn": seq, "tool": name, "space": space, "standing": "unjudged"} for name in names]
-    db.execute(sql.insert(db, uses).on_conflict_do_nothing(), rows)
+    db.execute(_DELETE_USES, {"which": seq})
+    rows = [{"turn": seq, "tool": name, "space": space, "standing": standing} for name in names]
+    db.execute(uses.insert(), rows)
 
 
 def _mask_again(db: sa.Connection, space: str, run_id: str, redactor: Redactor) -> None:
@@ -748,7 +776,7 @@ def _mask_again(db: sa.Connection, space: str, run_id: str, redactor: Redactor) 
         body["events"] = [redactor.event(event) for event in body["events"]]
         if "comment" in verdict:
             verdict["comment"] = redactor.text(verdict["comment"])
-        words = f"{_words(body['events'])}\n{folded(verdict.get('comment', ''))}"
+        words = _words(body["events"], verdict)
         changes = {"body": _json(body), "verdict": _json(verdict), "words": words}
         changes["request"] = redactor.text(row.request)
         changes["learned"] = _json(redactor.value(parse(row.learned)))
@@ -765,11 +793,12 @@ def _spread(rows: Sequence[Row]) -> Iterator[int]:
             yield row.seq
 
 
-def _words(events: Sequence[Event]) -> str:
+def _words(events: Sequence[Event], verdict: Mapping[str, Any]) -> str:
     def unescaped(text: str) -> str:
         return re.sub(r"(?:\\u[0-9a-fA-F]{4})+", lambda found: json.loads(f'"{found[0]}"'), text)
 
-    return "\n".join(folded(unescaped(searched(event))) for event in events)
+    texts = [*map(searched, events), verdict.get("comment", "")]
+    return "\n".join(folded(unescaped(text)) for text in texts)
 
 
 def _settings(db: sa.Connection) -> dict[str, str]:

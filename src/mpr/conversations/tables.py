@@ -52,9 +52,9 @@ turns = sa.Table(
     sa.Index("mpr_turns_id", "id", "space", unique=True),
     sa.Index("mpr_turns_time", "time"),
     sa.Index("mpr_turns_space", "space", "seq"),
-    sa.Index("mpr_turns_branch", "space", "branch", "seq"),
-    sa.Index("mpr_turns_digest", "digest"),
-    sa.Index("mpr_turns_thread", "thread"),
+    sa.Index("mpr_turns_branch", "space", "branch", "seq", "standing", "calls"),
+    sa.Index("mpr_turns_digest", "digest", "seq"),
+    sa.Index("mpr_turns_thread", "thread", "seq"),
     sqlite_autoincrement=True,
 )
 
