@@ -14,7 +14,7 @@ from typing import Any
 
 from mpr.conversations.model import REPLY, Conversation, Event, Said, Tool, ToolCall
 from mpr.conversations.values import dump
-from mpr.memory.rules.cel import Lazy, Unknown, Unseen, in_part
+from mpr.memory.rules.cel import UNRECORDED, Lazy, Unknown, Unseen, in_part
 from mpr.memory.rules.lookups import Entry, handled, record_of, sources_of
 from mpr.records import Json
 from mpr.syntax import kind_of, tool_action
@@ -26,9 +26,7 @@ UNKNOWN_TOOL = "(unknown)"
 OUT_OF_SIGHT = "(out of sight)"
 """The `message` of a cut `Said` that stands for all of a speaker's messages, however many."""
 
-# The values of `Unknown.unseen`.
-UNRECORDED = "unrecorded"
-"""It was cut, masked, lost or unreadable. In a record, the live guard may have seen it."""
+# The other values of `Unknown.unseen`.
 TOO_LONG, TOO_OLD, RUNNING = "too long", "too old", "running"
 
 _EXPIRED = Unknown("Some earlier turns of this conversation are not kept.", unseen=UNRECORDED)
@@ -267,7 +265,7 @@ class CallFacts:
         args = _arguments(self.call)
         return Lazy(args, lambda name: make(name, args[name]))
 
-    def record(self, key: str, value: Any) -> Json | None:
+    def record(self, key: str, value: Any, linked: bool = True) -> Json | None:
         """What is known of the thing whose `key` has this value. A result that cannot be read may
         have said anything, so those before it do not count."""
         past, gap, results = self.past, self._lost, []
@@ -277,13 +275,13 @@ class CallFacts:
             elif unread.unseen != RUNNING:
                 gap = unread
                 break
-        found = record_of(key, value, results[::-1], self.name)
+        found = record_of(key, value, results[::-1], self.name, linked)
         if found is None and gap is not None and value is not None:
             raise Unseen(gap)
         return found and in_part(found, gap)
 
     def _about(self, name: str, value: Any) -> Json:
-        if (found := self.record(name, value)) is None:
+        if (found := self.record(name, value, linked=False)) is None:
             raise KeyError(name)
         return found
 

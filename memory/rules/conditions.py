@@ -6,8 +6,8 @@ from typing import Any, Protocol
 
 from mpr.conversations.model import REPLY
 from mpr.errors import InputError
-from mpr.memory.rules.call_facts import UNRECORDED, CallFacts
-from mpr.memory.rules.cel import Cause, Condition, Unknown, condition
+from mpr.memory.rules.call_facts import CallFacts
+from mpr.memory.rules.cel import UNRECORDED, Cause, Condition, Unknown, condition
 from mpr.memory.rules.game_facts import Situation
 from mpr.memory.rules.vocabulary import misspelling
 from mpr.records import Rejection

@@ -74,7 +74,7 @@ class Entry:
                 for name, item in value.items():
                     found.setdefault(name, []).append(place)
                     if isinstance(item, dict | list):
-                        wraps = not _noun(name)
+                        wraps = not _noun(name) and (name != "items" or _lists(_name(self)))
                         queue.append((item, under if wraps else name, listed))
             elif isinstance(value, list):
                 queue.extend((item, under, True) for item in reversed(value))
@@ -94,89 +94,110 @@ class Entry:
 # The record of a thing
 
 
-def record_of(key: str, value: Any, results: Sequence[Entry], tool: str) -> Json | None:
+def record_of(
+    key: str, value: Any, results: Sequence[Entry], tool: str, linked: bool = False
+) -> Json | None:
     """All that these results say of the thing whose `key` has this value. Each field comes from
     the newest result that has it. `tool` is the one that is about to be called.
 
     An order that names its customer is no record of that customer. Its fields are used only while
-    the customer has not been looked up, and never in place of the customer's own.
+    the customer has not been looked up, and never if the value was `linked` from such a record.
     """
     wanted = comparable(value)
     # JSON may spell other characters than these with escapes.
     hint = wanted.casefold() if isinstance(wanted, str) and _PLAIN.fullmatch(wanted.lower()) else ""
-    own: list[tuple[Entry, Place]] = []
-    mention = None
+    found: list[_Found] = []
     for entry in reversed(results) if value is not None else ():
-        if hint not in entry.folded:
-            continue
-        naming = [p for p in entry.objects.get(key, ()) if comparable(p.fields[key]) == wanted]
-        keyed = [p for p in naming if not _is_another_thing(entry, p, key, wanted)]
-        if found := keyed or list(_under_its_own_key(entry, key, wanted)):
-            own.append((entry, found[0]))
-        elif naming and mention is None:
-            mention = naming[0].fields
+        if hint in entry.folded:
+            found += _objects_with(entry, key, wanted)
+    if len(found) < 2 and not linked:
+        return found[0].fields if found else None
     if not stem(key):
-        own = _of_one_kind(own, tool, wanted)
-    if not own:
-        return mention
-    looked_up = any(only_reads(_name(entry)) for entry, _ in own)
-    record = {} if looked_up or mention is None else dict(mention)
-    for _, place in reversed(own):
-        record |= place.fields
-    return record
+        found = _of_one_kind(found, tool, wanted)
+    looked_up = {each.kind for each in found if each.asked and only_reads(_name(each.entry))}
+    own: dict[Entry, Json] = {}
+    others = []
+    for each in found:
+        if _is_the_thing(each, key, wanted, looked_up, linked):
+            own.setdefault(each.entry, each.fields)
+        else:
+            others.append(each.fields)
+    stand_in = others and not linked and not any(only_reads(_name(entry)) for entry in own)
+    record = dict(others[0]) if stand_in else {}
+    for fields in reversed(own.values()):
+        record |= fields
+    return record or None
 
 
-def _is_another_thing(entry: Entry, place: Place, key: str, wanted: Any) -> bool:
-    """Whether an object that has the key plainly has an identity of its own."""
-    ours, kind, fields = stem(key), _kind(entry, place), place.fields
-    if not ours or name_parts(key)[-1:] != ("id",) or (kind and ours.endswith(kind)):
-        return False
-    if "id" in fields:
-        return bool(comparable(fields["id"]) != wanted)
-    # A receipt has an id of its own, but answers a call about our thing.
-    if not place.listed and not place.under and wanted in entry.arguments.values():
-        return False
-    return bool(kind) and any(stem(name) == kind for name in fields)
+class _Found(NamedTuple):
+    """An object that has the value."""
+
+    entry: Entry
+    fields: Json
+    kind: str
+    """What it is, going by the key above it or else by its tool's name. It may be ''."""
+    asked: bool
+    """It is the answer to a call that was given the value."""
 
 
-def _under_its_own_key(entry: Entry, key: str, wanted: Any) -> Iterator[Place]:
-    """The objects that have the value as their `id`, or as the `user_id` of a user. A number
-    counts only where something says that it is the same kind of thing."""
-    ours = stem(key)
+def _objects_with(entry: Entry, key: str, wanted: Any) -> Iterator[_Found]:
+    """Those that have the value under `key`, then those that have it under a key of their own,
+    such as `id`. There a number counts only where something says that it is the same kind of
+    thing."""
+    ours, tool = stem(key), _noun(_name(entry), after_verb=True)
     given = [name for name, value in entry.arguments.items() if value == wanted]
+
+    def having(name: str) -> Iterator[_Found]:
+        for fields, under, listed in entry.objects.get(name, ()):
+            if comparable(fields[name]) == wanted:
+                kind = _noun(under) if under else tool
+                answer = not listed and (not under or kind in (tool, ours))
+                yield _Found(entry, fields, kind, bool(given) and answer)
+
+    yield from having(key)
     word = isinstance(wanted, str) and not _is_number(wanted)
-    unique = word and (bool(given) or (len(wanted) > 3 and bool(re.search(r"[\d@]", wanted))))
-    for name, places in entry.objects.items() if ours else ():
-        if not name.lower().endswith("id") or (stem(name) not in ("", ours) and not unique):
+    unique = word and len(wanted) > 3 and bool(re.search(r"[\d@]", wanted))
+    read_by = given[:1] if word and only_reads(_name(entry)) else ()
+    for name in entry.objects if ours else ():
+        theirs = stem(name)
+        if name == key or not (theirs in read_by or name_parts(name)[-1:] == ("id",)):
             continue
-        for place in places:
-            if comparable(place.fields[name]) != wanted or key in place.fields:
-                continue
-            kind = _kind(entry, place)
-            same_kind = bool(kind) and ours.endswith(kind)
-            fetched = ours in given and not place.listed and not place.under
-            if stem(name) == "":
-                if unique or same_kind or fetched:
-                    yield place
-            elif stem(name) == kind or (stem(name) == ours and (same_kind or fetched)):
-                yield place
+        for each in having(name):
+            if theirs in ("", ours):
+                same_kind = bool(each.kind) and ours.endswith(each.kind)
+                fits = unique or same_kind or (each.asked and (word or ours in given))
+            else:
+                fits = (unique and theirs == each.kind) or (each.asked and theirs in read_by)
+            if fits:
+                yield each
 
 
-def _of_one_kind(
-    found: list[tuple[Entry, Place]], tool: str, wanted: Any
-) -> list[tuple[Entry, Place]]:
+def _is_the_thing(found: _Found, key: str, wanted: Any, looked_up: set[str], linked: bool) -> bool:
+    """False for an object that only refers to it. `looked_up` are the kinds of object that came
+    back when the value itself was looked up."""
+    _, fields, kind, asked = found
+    ours, is_id = stem(key), name_parts(key)[-1:] == ("id",)
+    if not ours or comparable(fields.get(key)) != wanted or (kind and ours.endswith(kind)):
+        return True
+    if is_id and "id" in fields:
+        return bool(comparable(fields["id"]) == wanted)
+    # A receipt has an id of its own, but answers a call about our thing.
+    if asked or (kind and kind in looked_up):
+        return True
+    has_own_key = bool(kind) and any(stem(name) in ("", kind) for name in fields)
+    if linked:
+        return not has_own_key and next(iter(fields)) == key
+    return not (has_own_key and (is_id or bool(looked_up - {""})))
+
+
+def _of_one_kind(found: list[_Found], tool: str, wanted: Any) -> list[_Found]:
     """An argument that is named `id` does not say what it is the id of, but its tool's name may."""
     if isinstance(wanted, str) and not _is_number(wanted):
         return found
-    kinds = [_kind(entry, place) for entry, place in found]
+    kinds = [each.kind for each in found]
     named = [kind for kind in kinds if kind in map(_singular, name_parts(tool))]
     ours = next(filter(None, (*named, *kinds)), "")
-    return [each for each, kind in zip(found, kinds, strict=True) if kind in (ours, "")]
-
-
-def _kind(entry: Entry, place: Place) -> str:
-    """What an object is, going by the key above it or else by its tool's name. It may be ''."""
-    return _noun(place.under) if place.under else _noun(_name(entry), after_verb=True)
+    return [each for each in found if each.kind in (ours, "")]
 
 
 @lru_cache(maxsize=4096)
@@ -186,6 +207,15 @@ def _noun(name: str, after_verb: bool = False) -> str:
     cut = next((n for n, word in enumerate(words) if word in ("by", "for", "of", "from")), None)
     nouns = [w for w in words[:cut] if w not in _VAGUE and _singular(w) not in _VAGUE]
     return _singular(nouns[-1]) if nouns and len(words) > after_verb else ""
+
+
+def _lists(tool: str) -> bool:
+    """Whether the `items` of its result are what it was asked for, and not parts of one thing."""
+    return any(
+        word in ("list", "search") or word != _singular(word)
+        for word in name_parts(tool)
+        if word in _READING or _noun(word)
+    )
 
 
 def _singular(word: str) -> str:

@@ -4,12 +4,14 @@ missing, and what to do next. The sentences are short and literal, for the sake 
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import timedelta
+from functools import cached_property
 from typing import Any
 
-from mpr.conversations.model import REPLY, Event, Tool, ToolCall
+from mpr.conversations.model import REPLY, Conversation, Event, Tool, ToolCall
+from mpr.conversations.redaction import Redactor
 from mpr.memory.rules.call_facts import RUNNING, TOO_LONG, TOO_OLD
 from mpr.memory.rules.calls import Hold
-from mpr.memory.rules.cel import Cause, Node, Unknown
+from mpr.memory.rules.cel import Cause, Node, Unknown, condition
 from mpr.memory.rules.conditions import Block, reads
 from mpr.memory.rules.lookups import Entry, comparable, name_parts, only_reads, stem
 from mpr.records import Rejection
@@ -35,7 +37,7 @@ def rejection_of(
 
 class _Refusal:
     def __init__(self, call: ToolCall, events: Sequence[Event], tools: Mapping[str, Tool]) -> None:
-        self.call, self.tools = call, tools
+        self.call, self.events, self.tools = call, events, tools
         self.worked = [entry for entry in map(Entry, events) if entry.worked]
         self.sentences: list[str] = []
         self.steps: list[str] = []
@@ -47,7 +49,7 @@ class _Refusal:
         self.sentences.append(text if text[-1] in ".!?。" else f"{text}.")
         causes = block.causes
         # A number that was worked out may give away what it was worked out from.
-        private = any(path[0] == "context" for path in reads(block.rule))
+        private = bool(causes) and any(map(self._is_private, condition(block.rule.when).labels))
         for cause in causes:
             self.sentences += self._values(cause, private)
         if block.awaits:
@@ -81,11 +83,9 @@ class _Refusal:
         if isinstance(cause.result, Unknown) or self.call["name"] == REPLY:
             return
         labels = [node.label for node in test.walk() if node.label]
-        if any(self._is_secret(label) for label in labels):
-            return
         if test.op == "call" and test.value in _ORDERS:
             left, right = (cause.value_of(arg) for arg in test.args)
-            sides = [_side(arg, cause.value_of(arg), private) for arg in test.args]
+            sides = [self._side(arg, cause.value_of(arg), private) for arg in test.args]
             if sides[0] and sides[1]:
                 relation = (
                     "more than" if left > right else "less than" if left < right else "equal to"
@@ -95,17 +95,43 @@ class _Refusal:
         # Where an argument must equal a record's field, that field is the right answer to a check.
         checks = any(label.startswith((*_ARGUMENTS, "said", "task")) for label in labels)
         for node, value in cause.read():
-            shown = _shown(_field(node), value)
-            if shown and str(node.label).startswith(_ARGUMENTS if checks else _RECORDS):
+            wanted = str(node.label).startswith(_ARGUMENTS if checks else _RECORDS)
+            if wanted and (shown := self._shown(_field(node), value)):
                 yield f"Here {_field(node)} is {shown}."
 
-    def _is_secret(self, label: str) -> bool:
-        schema = (
-            self.tools[self.call["name"]]["parameters"] if self.call["name"] in self.tools else {}
-        )
-        name = label.removeprefix("action.args.").split(".")[0]
-        marked = '"password"' in json.dumps(schema.get("properties", {}).get(name))
-        return (marked and label.startswith(_ARGUMENTS)) or _secret_name(label)
+    def _side(self, node: Node, value: Any, private: bool) -> str | None:
+        """One side of a comparison of amounts, if it may be shown."""
+        shown = self._shown(_field(node), value) if type(value) in (int, float) else None
+        if isinstance(value, timedelta):
+            shown = f"{round(value / timedelta(hours=1), 1):g} hours"
+        if not shown or node.op == "literal":
+            return shown
+        if node.op == "field" and (node.label or "").startswith((*_ARGUMENTS, *_RECORDS)):
+            return f"{_field(node)} ({shown})"
+        counted = node.args[0].label if (node.op, node.value) == ("call", "size") else None
+        if private or (counted or "").startswith("action.sources"):
+            return None
+        if counted:
+            return f"the number of {_field(node.args[0])} ({shown})"
+        return f"the total ({shown})" if node.op == "call" and node.value in ("+", "sum") else shown
+
+    def _shown(self, name: str, value: Any) -> str | None:
+        """A short, simple value that is no secret."""
+        if type(value) not in (str, int, float, bool) or len(str(value)) > MAX_VALUE:
+            return None
+        if self._redactor.value(value, name) != value:
+            return None
+        return f"{value:.12g}" if type(value) is float else json.dumps(value, ensure_ascii=False)
+
+    def _is_private(self, label: str) -> bool:
+        name = label.rpartition(".")[2]
+        return label.startswith("context") or self._redactor.value("any", name) != "any"
+
+    @cached_property
+    def _redactor(self) -> Redactor:
+        """It only tells which values would be masked, so any key will do."""
+        whole = Conversation(id="", events=[*self.events, self.call], tools=dict(self.tools))
+        return Redactor(key=b"-").knowing(whole)
 
     # What is missing
 
@@ -201,8 +227,8 @@ class _Refusal:
         given = []
         for name in parameters.get("properties", ()):
             ours, value = values.get(stem(name), ("", None))
-            if ours and value is not None and not self._is_secret(f"action.args.{ours}"):
-                given += [f"{name} {shown}" for shown in [_shown(name, value)] if shown]
+            if self._shown(ours, value) and (shown := self._shown(name, value)):
+                given.append(f"{name} {shown}")
         return f"call {tool} with {_listed(given)}" if given else f"call {tool}"
 
     def _doubt(self, doubt: Unknown) -> None:
@@ -220,36 +246,6 @@ class _Refusal:
 
 def _field(node: Node) -> str:
     return str(node.label).rpartition(".")[2]
-
-
-def _side(node: Node, value: Any, private: bool) -> str | None:
-    """One side of a comparison of amounts, if it may be shown."""
-    if isinstance(value, timedelta):
-        shown: str | None = f"{value / timedelta(hours=1):.1f} hours".replace(".0 ", " ")
-    else:
-        shown = _shown(_field(node), value) if type(value) in (int, float) else None
-    if shown and (node.label or "").startswith((*_ARGUMENTS, *_RECORDS)) and node.op == "field":
-        return f"{_field(node)} ({shown})"
-    if node.op == "literal" or not shown:
-        return shown
-    counted = node.op == "call" and node.value == "size"
-    if private or (counted and (node.args[0].label or "").startswith("action.sources")):
-        return None
-    if counted:
-        return f"the number of {_field(node.args[0]) if node.args[0].label else 'them'} ({shown})"
-    return f"the total ({shown})" if node.op == "call" and node.value in ("+", "sum") else shown
-
-
-def _shown(name: str, value: Any) -> str | None:
-    """A short, simple value that is no secret."""
-    if value is not None and type(value) not in (str, int, float, bool):
-        return None
-    text = f"{value:.12g}" if type(value) is float else json.dumps(value, ensure_ascii=False)
-    return text if len(text) <= MAX_VALUE and not _secret_name(name) else None
-
-
-def _secret_name(name: str) -> bool:
-    return not {"password", "secret", "token", "key", "pin", "cvv"}.isdisjoint(name_parts(name))
 
 
 def _listed(items: Sequence[str]) -> str:

@@ -1,8 +1,8 @@
 """The names and types that a condition may use, and the check of a rule against them."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from difflib import SequenceMatcher
 from functools import lru_cache
 
 from mpr.conversations.episodes import conversation_of
@@ -83,6 +83,8 @@ class Vocabulary:
     """The actions' schemas, where they are tools."""
     calls: bool = True
     """Whether the facts of tool calls may exist here."""
+    complete: bool = True
+    """If not, there may be other tools, so a name is refused only if it looks like a slip."""
 
     @classmethod
     def of(cls, start: Seen, explained: Mapping[str, str] | None = None) -> "Vocabulary":
@@ -91,9 +93,9 @@ class Vocabulary:
         return cls(actions or None, state or None, start.get("schemas"), "tools" in start)
 
     @classmethod
-    def of_tools(cls, tools: Mapping[str, Tool]) -> "Vocabulary":
+    def of_tools(cls, tools: Mapping[str, Tool], complete: bool = True) -> "Vocabulary":
         roles = {name: list(t["parameters"].get("properties", ())) for name, t in tools.items()}
-        return cls(roles or None, None, tools)
+        return cls(roles or None, None, tools, complete=complete)
 
     def schema(self, actions: Sequence[str], any_tool: bool = False) -> Json:
         """The facts that a rule for these actions can read, as a JSON schema. With `any_tool`, it
@@ -148,13 +150,26 @@ def vocabulary_of(episode: Episode, explained: Mapping[str, str] | None = None) 
 def check_rule(rule: Rule, vocabulary: Vocabulary | None = None) -> None:
     """Raise InputError unless the rule compiles, its names exist and its types fit."""
     vocabulary = vocabulary or Vocabulary()
+    try:
+        _check(rule, vocabulary)
+    except UnknownName as error:
+        of_a_tool = error.what in ("tool", "action")
+        if vocabulary.complete or not (of_a_tool or error.what.endswith("any action")):
+            raise
+        if any(_is_slip(error.name, known) for known in error.known):
+            raise
+        other = {error.name if of_a_tool else "another tool": Tool(description="", parameters={})}
+        check_rule(rule, Vocabulary.of_tools({**(vocabulary.tools or {}), **other}, complete=False))
+
+
+def _check(rule: Rule, vocabulary: Vocabulary) -> None:
     if rule.executable and rule.action is None and rule.when is None:
         raise InputError(f"A {rule.effect} rule needs an action, a condition or both.")
     for action in rule.actions:
         if not action:
             raise InputError("A name in `action` is empty. Write it as in `refund, cancel`.")
         if action.casefold().strip("()[]<> ") == "reply" and not action.isidentifier():
-            require(action, [REPLY], "action")
+            require(action, [REPLY], "name for the reply")
         if vocabulary.actions is not None and not (action == REPLY and vocabulary.calls):
             require(action, vocabulary.actions, "action")
     if rule.when:
@@ -180,13 +195,26 @@ def misspelling(when: str, action: str | None, tool: str, schemas: bytes) -> str
         if not error.what.startswith("argument") and error.what != "field":
             return None
         certain = 0 < len(known) == len(named) and not error.what.endswith("any action")
-        alike = SequenceMatcher(None, error.name, error.nearest or "").ratio() >= 0.8
-        ours = bool(named) or error.nearest in tools[tool]["parameters"].get("properties", ())
-        if certain or (alike and ours):
+        ours = error.known if named else tools[tool]["parameters"].get("properties", ())
+        if certain or any(_is_slip(error.name, name) for name in ours):
             return f"The rule has a mistake, which a person must mend. {error}"
     except InputError:
         pass  # A type that does not fit is found when the condition runs.
     return None
+
+
+def _is_slip(written: str, known: str) -> bool:
+    """Whether two names differ only in case and separators, and in one letter or one swap. A first
+    letter is seldom mistyped, and `set_user` is no slip for `get_user`."""
+    a, b = (re.sub(r"[\W_]", "", name).casefold() for name in (written, known))
+    start = next((n for n in range(len(a)) if a[n] != b[n : n + 1]), len(a))
+    left, right = a[start:], b[start:]
+    while left and right and left[-1] == right[-1]:
+        left, right = left[:-1], right[:-1]
+    if len(left) == 2 and left == right[::-1]:
+        return True
+    other_thing = (left + right).isdigit() or (not start and bool(left and right))
+    return max(len(left), len(right)) <= 1 and not other_thing
 
 
 def _closed(fields: Json, what: str) -> Json:

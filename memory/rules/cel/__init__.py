@@ -14,10 +14,11 @@ from typing import Any, NamedTuple
 from mpr.memory.rules.cel.checker import check_tree
 from mpr.memory.rules.cel.evaluator import compile_tree, levels
 from mpr.memory.rules.cel.syntax import Node, UnknownName, literal, parse, require, scan, tokens
-from mpr.memory.rules.cel.values import Lazy, Unknown, Unseen, in_part, kind
+from mpr.memory.rules.cel.values import UNRECORDED, Lazy, Unknown, Unseen, in_part, kind
 from mpr.records import Json
 
 __all__ = [
+    "UNRECORDED",
     "Cause",
     "Condition",
     "Lazy",

@@ -100,8 +100,8 @@ def _shape(node: Node, scope: dict[int, Shape]) -> Shape:
     if node.op in ("field", "has"):
         found = _field(node.args[0], shapes[0], node.value)
         return found if node.op == "field" else _BOOL
-    if node.op == "about":
-        return [{"type": "map"}]
+    if node.op in ("about", "found"):
+        return [{"type": "map"}] if node.op == "about" else _BOOL
     if node.op == "list":
         return list_of(union(shapes))
     if node.op == "dict":

@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from mpr.conversations.redaction import MASK
 from mpr.memory.rules.cel.functions import FUNCTIONS, ORDERS, Overload, read_pattern
 from mpr.memory.rules.cel.syntax import LOOPS, Node
 from mpr.memory.rules.cel.values import (
@@ -19,6 +20,7 @@ from mpr.memory.rules.cel.values import (
     NUMBERS,
     SPENT,
     STEP_CHARS,
+    UNRECORDED,
     Fault,
     Lazy,
     Part,
@@ -37,6 +39,8 @@ from mpr.memory.rules.cel.values import (
 Code = Callable[[Run], Any]
 _CALL_STEPS = 10
 _UNSET = object()
+_MASK = "[secret_"
+_MASKED = Unknown("A value that it reads is masked in the record.", unseen=UNRECORDED)
 _ARGUMENT = re.compile(r"(action|history\[\])\.args\.")
 _COMPARISONS = {**ORDERS, "==": operator.eq, "!=": operator.ne}
 
@@ -227,6 +231,15 @@ def _about(node: Node, finder: Code, subject: Code) -> Code:
     return about
 
 
+def _found(node: Node, about: Code) -> Code:
+    def found(run: Run) -> Any:
+        if type(record := about(run)) is not Unknown:
+            return True
+        return False if record.missing == node.label else record
+
+    return found
+
+
 # Building
 
 
@@ -353,7 +366,7 @@ def _call(node: Node, *operands: Code) -> Code:
     def comparison(run: Run) -> Any:
         a, b = left(run), right(run)
         if type(a) is str:
-            if type(b) is str and len(a) < 4 * STEP_CHARS:
+            if type(b) is str and len(a) < 4 * STEP_CHARS and _MASK not in a and _MASK not in b:
                 return compare(a, b)
         elif type(a) in (int, float) and type(b) in (int, float) and a == a and b == b:
             return compare(a, b)
@@ -369,10 +382,19 @@ def _applier(node: Node) -> Callable[..., Any]:
     name, overloads, labels = node.value, _overloads(node), [arg.label for arg in node.args]
     read = " and ".join(f"`{label}`" for label in labels if label)
     what = f"`{name}` on {read}" if read else f"`{name}`"
+    written = any(not levels(arg) for arg in node.args)
     reads_all = name not in ("size", "type", "==", "!=")
 
     def apply(run: Run, *values: Any) -> Any:
         try:
+            for value in values:
+                if type(value) is str and _MASK in value and MASK.search(value):
+                    if name in ("==", "!=", "in", "contains") and not written:
+                        break  # Equal values have equal masks.
+                    if name not in ("contains", "matches", "lowerAscii", "upperAscii", "trim"):
+                        return _MASKED
+                    values = tuple(map(_unmasked, values))
+                    break
             overload = overloads.get(tuple([KINDS.get(type(value)) for value in values]))
             unusual = overload is None
             if overload is None:
@@ -396,6 +418,13 @@ def _applier(node: Node) -> Callable[..., Any]:
             return _failure(what, error)
 
     return apply
+
+
+def _unmasked(value: Any) -> Any:
+    """A text with masks in it is known only around them."""
+    if type(value) is not str or not MASK.search(value):
+        return value
+    return in_part(MASK.sub("\0", value), _MASKED)
 
 
 def _describe(label: str | None, name: str) -> str:
@@ -454,6 +483,7 @@ _OPERATIONS: dict[str, Callable[..., Code]] = {
     "bind": _bind,
     "call": _call,
     "dict": _collection,
+    "found": _found,
     "has": _has,
     "index": _index,
     "list": _collection,

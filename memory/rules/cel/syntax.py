@@ -52,7 +52,7 @@ class UnknownName(InputError):
 
     name: str
     what: str
-    nearest: str | None
+    known: list[str]
 
 
 def require(name: str, known: Collection[str], what: str) -> None:
@@ -62,7 +62,7 @@ def require(name: str, known: Collection[str], what: str) -> None:
         hint = f"Did you mean `{nearest}`? " if nearest else ""
         text = f"Unknown {what} `{name}`. {hint}Known: {', '.join(known) or 'none'}."
         error = UnknownName("".join(c if c.isprintable() else repr(c)[1:-1] for c in text))
-        error.name, error.what, error.nearest = name, what, nearest
+        error.name, error.what, error.known = name, what, list(known)
         raise error
 
 
@@ -145,6 +145,7 @@ class Node:
     | call | the operands, a receiver first | the function or operator |
     | index | the list or map, the key | |
     | about | the fact `about`, a value | the name of the key that has that value |
+    | found | an `about`, under `has()` | |
     | list, dict | the items; keys and values in turn | |
     | &&, ||, ? | the operands | |
     | bind, or one of LOOPS | the value or range, the body | the level of its variable |
@@ -327,6 +328,8 @@ class _Parser:
             return _about(name, args)
         if name.text != "has":
             return Node("call", args, name.text)
+        if not receiver and len(args) == 1 and args[0].op == "about":
+            return Node("found", args, label=args[0].label)
         if receiver or len(args) != 1 or args[0].op != "field" or args[0].args[0] is _FACTS:
             raise invalid(name, "Give it one field, as in has(action.args.note).")
         return Node("has", args[0].args, args[0].value, args[0].label)

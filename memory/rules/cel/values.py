@@ -12,6 +12,9 @@ characters of a string. No clock is read, so one call always gets one verdict.""
 STEP_CHARS = 32
 MAX_NESTING = 64
 NUMBERS = ("int", "double")
+UNRECORDED = "unrecorded"
+"""For `Unknown.unseen`: it was cut, masked, lost or unreadable. Where that is so in a record, the
+live guard may still have seen it."""
 
 
 @dataclass(frozen=True)

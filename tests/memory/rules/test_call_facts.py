@@ -1,6 +1,7 @@
 """The facts of a tool call."""
 
 import json
+from contextlib import nullcontext
 
 import pytest
 from calling import answer, call, facts, said
@@ -154,6 +155,7 @@ INVOICE = ("get_invoice", ONE, ONE | {"n": 1})
         ([("get_user", {"user_id": 3}, {"id": 3, "invoices": [{"id": 7, "n": 1}]})], 1),
         ([("get_user", {"user_id": 7}, {"id": 7, "n": 1})], "absent"),
         ([("get_user", {"id": 7}, {"id": 7, "n": 1})], "absent"),
+        ([("get_invoice_details", {"id": 3}, {"id": 3, "items": [{"id": 7, "n": 1}]})], "absent"),
         ([("list_invoice_lines", ONE, [{"id": 7, "n": 1}])], "absent"),
         ([("get_invoice", ONE, {"total": 1, "lines": [{"id": 7, "n": 1}]})], "absent"),
     ],
@@ -176,6 +178,7 @@ def test_an_argument_named_id_is_about_the_kind_that_its_tool_names():
         (5, {"id": 5}, "about(action.about.device.owner_id, 'user_id')", "admin"),
         ("U5", {"user_id": "U5"}, "about(action.about.device.owner_id)", "admin"),
         (5, {"id": 5}, "about(action.about.device.owner_id)", "absent"),
+        ("jo", {"user_id": "jo", "owner_id": "al"}, "about(action.about.device.owner_id)", "admin"),
         (5, {"id": 5}, "results.get_user", "admin"),
     ],
 )
@@ -285,3 +288,48 @@ def test_a_reply_is_a_message_with_no_calls_beside_it():
     found = list(calls_of({"id": "", "events": events}, replies=True))
     assert [each.index for each in found if each.name == "(reply)"] == [3, 4, 5]
     assert (found[-1].facts["done"], found[2].facts["replies"]) == (["get_order"], ["Let me look."])
+
+
+def test_the_record_that_holds_a_link_is_not_the_linked_one():
+    device = ("get_device", {"serial": "X"}, {"serial": "X", "owner": "jo", "status": "lost"})
+    person = ("get_staff", {"login": "jo"}, {"staff": {"login": "jo", "status": "active"}})
+    link, args = "about(action.about.serial.owner)", {"serial": "X"}
+    assert answer(f"has({link})", args, device) is False
+    assert answer(f"has({link}) ? {link}.status : ''", args, person, device) == "active"
+
+
+@pytest.mark.parametrize(
+    ("source", "value"),
+    [
+        ("action.args.pin == action.about.order.pin", True),
+        ("action.sources.pin", ["user", "tool"]),
+        ("said.exists(s, s.contains(action.args.pin) && s.matches('(?i)my pin'))", True),
+        ("action.args.pin == '1234'", None),
+        ("action.args.pin in ['1234']", None),
+        ("size(action.args.pin) > 4", None),
+        ("action.args.pin > 4", None),
+        ("said.exists(s, s.lowerAscii().matches('secret|[0-9]'))", None),
+    ],
+)
+def test_a_masked_value_can_only_be_compared_with_another(source, value):
+    args = {"order": 7, "pin": "[secret_abcdefgh2345]"}
+    assert answer(source, args, f"My PIN is {args['pin']}.", ("get", {}, args)) == value
+
+
+@pytest.mark.parametrize(
+    ("action", "when", "refused"),
+    [
+        ("get_usre", None, True),
+        ("getUser", None, True),
+        ("get_user", "has(action.args.colour)", True),
+        ("paint", "!('get_usr' in done)", True),
+        (None, "has(action.args.nmae)", True),
+        ("set_user, get_user2", "has(action.args.colour) && 'mix' in done", False),
+        (None, "has(action.args.colour) && has(results.mix)", False),
+    ],
+)
+def test_where_there_may_be_other_tools_only_a_slip_is_refused(action, when, refused):
+    tools = {"get_user": {"description": "", "parameters": {"properties": {"name": {}}}}}
+    rule = Rule(text="No.", effect="forbid", action=action, when=when)
+    with pytest.raises(InputError, match="Unknown") if refused else nullcontext():
+        check_rule(rule, Vocabulary.of_tools(tools, complete=False))
