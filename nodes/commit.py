@@ -3,9 +3,8 @@
 from contextlib import suppress
 
 from mpr.errors import EpisodeError
-from mpr.memory.learning.outcomes import needed_steps
+from mpr.memory.learning.outcomes import learn_from, needed_steps
 from mpr.memory.learning.reflection import reads_notes
-from mpr.memory.learning.step import learn_from
 from mpr.memory.mining.plans import shorten
 from mpr.nodes.context import Context
 from mpr.nodes.distiller import loss_to_compare
@@ -54,7 +53,7 @@ def with_lesson(lessons: list[str], episode: Episode) -> list[str]:
         return lessons
     # Reflexion, as a baseline, believes whatever was written.
     sound = not lesson["ungrounded"] or settings["learn"] == "lessons"
-    note = f"{lesson['reflection'] * sound} {lesson.get('note', '')}".strip()
+    note = f"{lesson['reflection'] if sound else ''} {lesson.get('note', '')}".strip()
     return [*lessons, note][-LESSONS_KEPT:] if note else lessons
 
 

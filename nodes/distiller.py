@@ -4,7 +4,7 @@ from mpr.conversations.episodes import conversation_of
 from mpr.errors import EpisodeError
 from mpr.memory.learning import paper
 from mpr.memory.learning.distillation import Distiller, comparison
-from mpr.memory.learning.trajectory import Background
+from mpr.memory.learning.reflection import Background
 from mpr.memory.rules.vocabulary import vocabulary_of
 from mpr.nodes.context import Context
 from mpr.nodes.state import AgentState, Update, settings_of

@@ -1,8 +1,7 @@
 """The `reflector` node: say why an episode was lost, and which step is to blame."""
 
 from mpr.memory.learning import paper
-from mpr.memory.learning.reflection import reflect
-from mpr.memory.learning.trajectory import Background
+from mpr.memory.learning.reflection import Background, reflect
 from mpr.nodes.context import Context
 from mpr.nodes.state import AgentState, Update, settings_of
 

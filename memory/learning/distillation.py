@@ -1,19 +1,25 @@
 """Distillation: turn a grounded reflection, or a loss and a win, into a few edits of the memory."""
 
 import json
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import Any
+
+from pydantic import ValidationError
 
 from mpr.conversations.episodes import conversation_of
+from mpr.errors import InputError
 from mpr.memory.learning.backtest import CallTrail
-from mpr.memory.learning.edits import MAX_EDITS, edits_schema, read_edits
 from mpr.memory.learning.gate import CLOSE, opposed
-from mpr.memory.learning.particulars import numbered_kinds
-from mpr.memory.learning.reflection import within_context
-from mpr.memory.learning.trajectory import Background, describe, render
+from mpr.memory.learning.particulars import numbered_kinds, too_particular
+from mpr.memory.learning.reflection import Background, describe, render, within_context
 from mpr.memory.learning.transcripts import sample_facts, steps_of
+from mpr.memory.rules.cel import Unknown
+from mpr.memory.rules.conditions import outcome
 from mpr.memory.rules.facts import Trail, goal_of
 from mpr.memory.rules.power import in_order
-from mpr.memory.rules.vocabulary import ACTION_FACTS, CALL_FACTS, FACTS, Vocabulary
+from mpr.memory.rules.scene import Scene
+from mpr.memory.rules.vocabulary import ACTION_FACTS, CALL_FACTS, FACTS, Vocabulary, check_rule
 from mpr.memory.rules.words import words_of
 from mpr.memory.store.snapshot import Snapshot
 from mpr.models.asking import ask
@@ -21,7 +27,8 @@ from mpr.models.chat import Chat
 from mpr.models.lexical import CHOOSERS
 from mpr.models.replies import read_json
 from mpr.records import Call, Edit, Episode, Json, Lesson, Message
-from mpr.rule import StoredRule
+from mpr.rule import Rule, StoredRule
+from mpr.text import one_line
 
 
 @dataclass(frozen=True)
@@ -73,7 +80,7 @@ class Distiller:
             return repaired or edits, problems
 
         edits, problems = within_context(draft)
-        edits = [self._matched(edit, calls) for edit in edits]
+        edits = [with_twin(self.chat, self.snapshot, edit, calls) for edit in edits]
         return {**lesson, "edits": edits, "problems": problems, "calls": calls}
 
     def _ask(
@@ -90,22 +97,6 @@ class Distiller:
         scenes = CallTrail.of(conversation).scenes if conversation else ()
         kinds = () if conversation else numbered_kinds([Trail.of(episode)])
         return read_edits(reply, self.vocabulary, strict, scenes, kinds)
-
-    def _matched(self, edit: Edit, calls: list[Call]) -> Edit:
-        """New advice that is close to old advice is shown beside it: are they the same?"""
-        rule = edit["rule"]
-        if edit["op"] != "add" or rule is None or rule["effect"] != "advise":
-            return edit
-        for old, score in self.snapshot.similar(rule["text"], 10):
-            if score < CLOSE or words_of(old.text) == words_of(rule["text"]):
-                break
-            if old.status != "retired" and not opposed(old.text, rule["text"]):
-                question = Message(role="user", content=render("same", a=old.text, b=rule["text"]))
-                choices = ["yes", "no"] if self.chat.local else None
-                calls.append(ask(self.chat, "distiller", [question], calls, choices=choices))
-                answer = words_of(calls[-1]["reply"].rpartition("</think>")[2])
-                return {**edit, "id": old.id if answer[:1] == ("yes",) else None}
-        return edit
 
     def _prompt(
         self,
@@ -168,6 +159,23 @@ class Distiller:
         return in_order(list(unique.values())[: 8 if self.chat.local else limit])
 
 
+def with_twin(chat: Chat, snapshot: Snapshot, edit: Edit, calls: list[Call]) -> Edit:
+    """New advice that is close to old advice is shown beside it: are they the same?"""
+    rule = edit["rule"]
+    if edit["op"] != "add" or rule is None or rule["effect"] != "advise":
+        return edit
+    for old, score in snapshot.similar(rule["text"], 10):
+        if score < CLOSE or words_of(old.text) == words_of(rule["text"]):
+            break
+        if old.status != "retired" and not opposed(old.text, rule["text"]):
+            question = Message(role="user", content=render("same", a=old.text, b=rule["text"]))
+            choices = ["yes", "no"] if chat.local else None
+            calls.append(ask(chat, "distiller", [question], calls, choices=choices))
+            answer = words_of(calls[-1]["reply"].rpartition("</think>")[2])
+            return {**edit, "id": old.id if answer[:1] == ("yes",) else None}
+    return edit
+
+
 def comparison(loss: Episode) -> Lesson:
     """The lesson of the win that followed this loss, as yet with no edits."""
     return Lesson(
@@ -198,3 +206,88 @@ def _line(rule: StoredRule) -> str:
     fields = rule.model_dump(include={"text", "effect", "action", "when", "priority"})
     standing = f"{rule.status}: {rule.reason}" if rule.status != "enforced" else rule.status
     return json.dumps({"id": rule.id, **fields, "standing": standing}, ensure_ascii=False)
+
+
+MAX_EDITS = 20
+
+
+def read_edits(
+    reply: Json | None,
+    vocabulary: Vocabulary,
+    strict: bool = True,
+    scenes: Sequence[Scene] = (),
+    kinds: Collection[str] = (),
+) -> tuple[list[Edit], list[str]]:
+    """The usable edits, and what is wrong with the others, in words that allow a repair.
+
+    Unless `strict`, a rule whose condition is broken is kept as advice. `scenes` are calls that
+    the rules must be able to run on, and `kinds` are those of a game's numbered things.
+    """
+    items = reply.get("edits") if reply else None
+    if not isinstance(items, list):
+        return [], ['The reply is not a JSON object with a list named "edits".']
+    edits, problems = [], []
+    for number, item in enumerate(items[:MAX_EDITS], 1):
+        try:
+            edit = _edit(item, vocabulary, strict, scenes)
+            if strict and edit["rule"] and (why := too_particular(Rule(**edit["rule"]), kinds)):
+                raise InputError(why)
+            edits.append(edit)
+        except InputError as error:
+            problems.append(one_line(f"Edit {number}: {error}", 600))
+    return edits, problems
+
+
+def edits_schema(vocabulary: Vocabulary) -> Json:
+    """For a model too small to keep to the format unless its decoding is constrained."""
+    fields = {
+        "op": {"const": "add"},
+        "text": {"type": "string", "minLength": 15, "maxLength": 140},
+        "effect": {"enum": ["advise", "forbid", *["prefer"] * (vocabulary.tools is None)]},
+        "action": {"enum": [*(vocabulary.actions or ()), None]},
+        "when": {"type": ["string", "null"], "maxLength": 80},
+    }
+    edit = {"type": "object", "properties": fields, "required": list(fields)}
+    edits = {"type": "array", "items": edit, "maxItems": 1}
+    return {"type": "object", "properties": {"edits": edits}, "required": ["edits"]}
+
+
+def _edit(item: Any, vocabulary: Vocabulary, strict: bool, scenes: Sequence[Scene]) -> Edit:
+    if not isinstance(item, dict):
+        raise InputError("It is not a JSON object.")
+    op, id_ = item.get("op", "add"), item.get("id")
+    if op not in ("add", "revise", "retire"):
+        raise InputError("`op` must be add, revise or retire.")
+    if op != "add" and not isinstance(id_, str):
+        raise InputError(f"`{op}` needs the `id` of an existing rule.")
+    rule = None if op == "retire" else _rule(item, vocabulary, strict, scenes).model_dump()
+    return Edit(op=op, id=None if op == "add" else one_line(str(id_), 40), rule=rule)
+
+
+def _rule(item: Json, vocabulary: Vocabulary, strict: bool, scenes: Sequence[Scene]) -> Rule:
+    try:
+        given = {name: item[name] for name in Rule.model_fields if item.get(name) is not None}
+        rule = Rule.model_validate(given)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise InputError(f"`{first['loc'][0]}`: {first['msg']}.") from error
+    # Tools are not listed for a choice, so there a `prefer` can only advise.
+    if not rule.executable or (rule.effect == "prefer" and vocabulary.tools is not None):
+        return Rule(text=rule.text)
+    try:
+        check_rule(rule, vocabulary)
+        _check_runs(rule, scenes)
+    except InputError:
+        if strict:
+            raise
+        return Rule(text=rule.text)
+    return rule
+
+
+def _check_runs(rule: Rule, scenes: Sequence[Scene]) -> None:
+    """A record that was never looked up is a finding. A field that no record has is a mistake."""
+    results = [outcome(rule, scene) for scene in scenes if rule.action in (None, scene.name)]
+    unknown = [each for each in results if isinstance(each, Unknown)]
+    unread = any((each.missing or "").split(".")[:-1] == ["action", "about"] for each in unknown)
+    if unknown and len(unknown) == len(results) and not unread:
+        raise InputError(f"It cannot be evaluated on this conversation. {unknown[0].reason}")

@@ -1,23 +1,59 @@
-"""Moving rules up and down on the evidence that ordinary episodes give for free."""
+"""What a finished episode changes in the memory: its evidence, the gate's decisions on its
+lesson, and the rules that its outcome moves up or down."""
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from itertools import count
+from math import log, sqrt
+from typing import Protocol
 
 from mpr.memory.learning.backtest import Precedent, blocked_win, fires_in, precedent_of
 from mpr.memory.learning.gate import Gate
-from mpr.memory.learning.ledger import Commit, Ledger
+from mpr.memory.learning.ledger import Commit, Ledger, SavedCommit
 from mpr.memory.learning.merit import History
-from mpr.memory.learning.obedience import obeyed_in
-from mpr.memory.learning.plans import plan_of
-from mpr.memory.learning.promotion import Tally
 from mpr.memory.recall.retrieval import cue_at
-from mpr.memory.rules.facts import Trail
-from mpr.memory.rules.odds import is_poor
+from mpr.memory.rules.conditions import matching, outcome
+from mpr.memory.rules.facts import Moment, Trail
+from mpr.memory.rules.odds import SURE, benched, chance_above, is_poor
 from mpr.memory.rules.vocabulary import vocabulary_of
+from mpr.memory.rules.words import words_of
+from mpr.memory.store.base import Live, Store
 from mpr.memory.store.snapshot import Snapshot
-from mpr.records import Episode
-from mpr.rule import Evidence, StoredRule
+from mpr.records import Episode, Json, Step
+from mpr.rule import Evidence, Plan, Rule, StoredRule
+
+
+class CommitLog(Protocol):
+    def commit(self, key: str) -> Json | None: ...
+
+    def add_commit(self, key: str, commit: SavedCommit) -> None: ...
+
+
+def learn_from(
+    episode: Episode,
+    memory: Store | Live,
+    wins: Sequence[Precedent],
+    *,
+    replay_safe: bool,
+    log: CommitLog | None = None,
+    late: bool = False,
+    history: History | None = None,
+    state_facts: Mapping[str, str] | None = None,
+    loss: Episode | None = None,
+) -> Commit:
+    """The decisions reach the `log` before the memory. So a step that is repeated after a crash
+    decides nothing anew, and only writes again, which is harmless. A `late` verdict replaces the
+    evidence that the episode gave before."""
+    if log is not None and (recorded := log.commit(episode["id"])) is not None:
+        commit = Commit.from_json(recorded)
+    else:
+        commit = judge(episode, memory.snapshot(), wins, replay_safe, history, state_facts, loss)
+        commit.evidence = [(id, e.model_copy(update={"late": late})) for id, e in commit.evidence]
+        if log is not None:
+            log.add_commit(episode["id"], commit.as_json())
+    memory.write(commit.revisions, commit.evidence, commit.plans)
+    return commit
 
 
 def judge(
@@ -139,3 +175,158 @@ def _weigh(ledger: Ledger, rule: StoredRule, actor: str, review: bool) -> None:
     elif rule.status == "enforced" and is_poor(len(won), len(lost)):
         behind = tuple(lost.values())[:20]
         ledger.revise(rule, "demoted", record, status="advisory", episodes=behind)
+
+
+def obeyed_in(episode: Episode) -> set[str]:
+    """The ids of the executable rules that the actor had read, and then obeyed at least once."""
+    steps, read, obeyed = episode["steps"], dict[str, Rule](), set[str]()
+    if not any(step["recall"] for step in steps):
+        return obeyed
+    taken = {step["action"] for step in steps}
+    for step, moment in zip(steps, Trail.of(episode).moments, strict=True):
+        for hit in step["recall"]["injected"] if step["recall"] else ():
+            shown = episode["rules"].get(hit["id"])
+            if shown and shown["effect"] in ("forbid", "prefer"):
+                fields = {name: value for name, value in shown.items() if name in Rule.model_fields}
+                read[hit["id"]] = Rule.model_validate(fields)
+        if step["by"] == "actor":
+            open_ = read.keys() - obeyed
+            obeyed |= {id_ for id_ in open_ if _obeys(read[id_], step, moment, taken)}
+    return obeyed
+
+
+def _obeys(rule: Rule, step: Step, moment: Moment, taken: Collection[str]) -> bool:
+    situation = moment.situation
+    if situation.offered is not None:
+        choices = set(step["allowed"] or situation.offered)
+        matched = choices.intersection(matching(rule, situation))
+        left = matched if rule.effect == "prefer" else choices - matched
+        return moment.action in left and left != choices
+    if rule.effect != "forbid":
+        return False
+    # With no list, the only choices known to matter are those that the actor made at other steps.
+    ruled_out = {each for each in taken if outcome(rule, situation.candidate(each)) is True}
+    return bool(ruled_out) and moment.action not in ruled_out
+
+
+TASKS_TO_PROMOTE = 3
+_REAL_TOOLS = ("middleware", "logs")
+"""What live turns and imported logs record as their environment."""
+
+
+@dataclass(frozen=True)
+class Tally:
+    """The tasks in which a rule had its way with one actor, each with an episode that shows it.
+    A task counts once, or retries of one hard task would outvote all the others."""
+
+    won: Mapping[str, str]
+    lost: Mapping[str, str]
+    overruled: bool
+    """The actor read this `prefer`, chose otherwise and won, so obedience does not count. Else a
+    rule that suits only some tasks would be judged on those alone. The back-test sees to that for
+    a `forbid`."""
+
+    @classmethod
+    def of(cls, rule: StoredRule, evidence: Iterable[Evidence], actor: str) -> "Tally":
+        own = [each for each in evidence if each.actor == actor]
+        overruled = rule.effect == "prefer" and any(e.won and e.recalled and e.shadow for e in own)
+        counted = [e for e in own if e.fired or (e.obeyed and e.followed and not overruled)]
+        won = {each.task: each.episode for each in counted if each.won}
+        lost = {each.task: each.episode for each in counted if each.task not in won}
+        return cls(won, lost, overruled)
+
+    @property
+    def confirmed(self) -> bool:
+        return _enough(len(self.won), len(self.lost))
+
+    @property
+    def wins_missing(self) -> int:
+        return next(more for more in count() if _enough(len(self.won) + more, len(self.lost)))
+
+
+def _enough(won: int, lost: int) -> bool:
+    return won >= TASKS_TO_PROMOTE and chance_above(0.5, won, lost) >= SURE
+
+
+def needs(rule: StoredRule, evidence: Sequence[Evidence]) -> list[str]:
+    """What stands between the rule and its full power, in sentences."""
+    approve = f"`mpr rules approve {rule.id}`"
+    real = rule.record is not None or rule.environment in _REAL_TOOLS
+    if rule.status == "retired":
+        return [f"A person's approval, to be used again: {approve}."]
+    if rule.status == "candidate":
+        return [f"An episode in which it applies, to enter the prompt. {approve} skips the wait."]
+    if not rule.executable:
+        edit = f"`mpr rules edit {rule.id} --effect forbid --action NAME --when CONDITION`"
+        return ["Nothing, as advice. Only a rule with an effect can be enforced:", f"{edit}."]
+    if rule.status == "enforced":
+        return _once_enforced(rule, approve)
+    if real:
+        return [f"A person's approval, since no record makes a rule block real tools: {approve}."]
+    if rule.earned or rule.approved:
+        why = "It has passed its trial" if rule.earned else "The gate leaves it alone"
+        return [f"A person's approval. {why}: {approve}."]
+    actors = sorted({each.actor for each in evidence}) or [rule.actor]
+    lines = [_progress(Tally.of(rule, evidence, actor), actor) for actor in actors]
+    if benched(rule):
+        lines.append("So many episodes were lost under it that retries go without it.")
+    return [*lines, f"Where tasks cannot be replayed, or to skip the wait: {approve}."]
+
+
+def _once_enforced(rule: StoredRule, approve: str) -> list[str]:
+    if rule.approved:
+        return ["Nothing. It is enforced, and a person approved it."]
+    where = "Nothing, in an environment."
+    if rule.effect == "prefer" and rule.actor:
+        where = f"Nothing, for {rule.actor}. Other actors need --trust-rules, or its approval."
+    if rule.effect == "prefer":
+        return [where]
+    return [where, f"On real tools and under --review, it blocks only after {approve}."]
+
+
+def _progress(tally: Tally, actor: str) -> str:
+    if tally.confirmed:
+        return f"One more training episode in which {actor} meets it. Its record is good enough."
+    more, how = tally.wins_missing, "fires" if tally.overruled else "fires or is obeyed"
+    by, tasks = f" by {actor}" if actor else "", "tasks" if more > 1 else "task"
+    line = (
+        f"Training wins{by} in {more} more {tasks} in "
+        f"which it {how}. So far: {len(tally.won)} won, {len(tally.lost)} lost."
+    )
+    if tally.overruled:
+        line += " Obedience does not count, as it won by choosing otherwise."
+    return line
+
+
+def plan_of(win: Trail, environment: str) -> Plan:
+    moments = win.moments
+    kinds = (kind for m in moments for kind in m.situation.about(m.action)["kinds"].values())
+    goal = moments[0].situation.task
+    return Plan(
+        environment=environment,
+        task=win.task,
+        episode=win.episode,
+        goal=goal,
+        actions=tuple(moment.action for moment in moments),
+        things=tuple(sorted(set(words_of(" ".join(kinds))) & set(words_of(goal)))),
+    )
+
+
+def nearest(plans: Iterable[Plan], environment: str, task: str, goal: str, k: int) -> list[Plan]:
+    """The plans whose goals are most like this one. A task's own plan would be its answer.
+
+    What is to be done matters more than what it is done to, so the names of things only break ties.
+    """
+    others = [plan for plan in plans if plan.environment == environment and plan.task != task]
+    things = {thing for plan in others for thing in plan.things}
+    frames = [set(words_of(plan.goal)) - things for plan in others]
+    counts = Counter(word for frame in frames for word in frame)
+    weight = {word: log(1 + len(others) / count) ** 2 for word, count in counts.items()}
+    words, ranked = set(words_of(goal)), []
+    for plan, frame in zip(others, frames, strict=True):
+        shared = sum(weight[word] for word in sorted(frame & words))
+        fit = shared / sqrt(sum(weight[word] for word in sorted(frame)) or 1)
+        named = len(words.intersection(plan.things))
+        if fit or named:
+            ranked.append(((-round(fit, 6), -named, len(plan.actions), plan.task), plan))
+    return [plan for _, plan in sorted(ranked, key=lambda pair: pair[0])[:k]]

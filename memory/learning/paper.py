@@ -3,9 +3,15 @@
 Nothing of ours is in it: no hints, no check of the reflection, no conditions and no other edits.
 """
 
-from mpr.memory.learning.edits import MAX_EDITS
-from mpr.memory.learning.reflection import SENTENCE, read_reflection, within_context
-from mpr.memory.learning.trajectory import Background, describe, render
+from mpr.memory.learning.distillation import MAX_EDITS
+from mpr.memory.learning.reflection import (
+    SENTENCE,
+    Background,
+    describe,
+    read_reflection,
+    render,
+    within_context,
+)
 from mpr.memory.store.snapshot import Snapshot
 from mpr.models.asking import ask
 from mpr.models.chat import Chat

@@ -14,7 +14,7 @@ from mpr.cli import app
 from mpr.errors import InputError, ModelError
 from mpr.memory.learning.gate import Gate
 from mpr.memory.learning.ledger import Ledger
-from mpr.memory.learning.plans import nearest
+from mpr.memory.learning.outcomes import nearest
 from mpr.memory.rules.facts import Trail
 from mpr.memory.rules.vocabulary import Vocabulary
 from mpr.records import calls_of, prompts_of

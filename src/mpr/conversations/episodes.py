@@ -34,7 +34,7 @@ def conversation_of(episode: Episode) -> Conversation | None:
     )
     if episode["outcome"] in ("won", "lost"):
         conversation["passed"] = episode["outcome"] == "won"
-        conversation["comment"] = episode["stop"] * (episode["stop"] != episode["outcome"])
+        conversation["comment"] = "" if episode["stop"] == episode["outcome"] else episode["stop"]
     return conversation
 
 
