@@ -26,6 +26,7 @@ from mpr.conversations.tables import turns
 from mpr.errors import InputError, StorageError
 from mpr.records import Episode, Json
 from mpr.rule import key_of
+from mpr.runs.folder import Run, read_header
 
 NAMESPACE = "[0-9a-f]" * 24
 DAY = "[0-9][0-9][0-9][0-9]-[0-9][0-9]-[0-9][0-9]"
@@ -62,8 +63,6 @@ def migrate(root: Path, engine: sa.Engine, redactor: Redactor) -> None:
 
 
 def _take_in(folder: Path, engine: sa.Engine, redactor: Redactor) -> None:
-    from mpr.runs.folder import read_header
-
     index: dict[str, Json] = {}
     for file in sorted(folder.glob(f"{DAY}/index.jsonl")):
         for line in _lines(file):
@@ -81,19 +80,20 @@ def _take_in(folder: Path, engine: sa.Engine, redactor: Redactor) -> None:
         except _UNREADABLE as error:
             if any(path.iterdir()):
                 _set_aside(path, folder, error)
+    file = folder / "feedback.jsonl"
     with sql.writing(engine) as db:
-        for number, line in enumerate(_lines(folder / "feedback.jsonl")):
-            given = store.Given(
-                line["passed"], redactor.text(line["comment"]), line["by"], line["at"]
-            )
-            # In the file's order, and before any verdict that is given from now on.
-            at = f"0 {given.at} {number:09}"
-            store.put_log_verdict(db, folder.name, line["id"], line["request"], given, at)
+        for number, line in enumerate(_lines(file)):
+            try:
+                comment = redactor.text(line["comment"])
+                given = store.Given(line["passed"], comment, line["by"], line["at"])
+                # In the file's order, and before any verdict that is given from now on.
+                at = f"0 {number:09} {given.at}"
+                store.put_log_verdict(db, folder.name, line["id"], line["request"], given, at)
+            except _UNREADABLE as error:
+                _set_aside(file, folder, error)
 
 
 def _take_turn(db: sa.Connection, path: Path, listing: Json, redactor: Redactor) -> None:
-    from mpr.runs.folder import Run
-
     run, space = Run(path), path.parents[1].name
     namespace, episode = run.header["identity"]["label"], run.episode(path.name)
     if key_of(namespace) != space:
