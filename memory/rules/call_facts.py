@@ -297,7 +297,7 @@ class CallFacts:
             for by in texts
             if by not in found
             for entry in reversed(texts[by])
-            if not isinstance(entry, _Running)
+            if (entry.event.get("cut") or entry.call) and not isinstance(entry, _Running)
         )
         return in_part(found, next((gap for gap in gaps if gap is not None), self._lost))
 

@@ -28,13 +28,9 @@ _VAGUE = _READING | {"up", "all", "data", "result", "response", "record", "row",
 _VAGUE |= {"value", "content", "body", "detail", "info", "status", "summary", "profile"}
 
 
-class Place(NamedTuple):
-    """An object within a result."""
-
-    fields: Json
-    under: str
-    """The nearest key above it that says what it is, or '' for what the tool itself answered."""
-    listed: bool
+Place = tuple[Json, str, bool]
+"""An object within a result; the nearest key above it that says what it is, or '' for what the
+tool itself answered; and whether it is in a list."""
 
 
 class Entry:
@@ -70,15 +66,19 @@ class Entry:
         queue: list[tuple[Any, str, bool]] = [(self.value, "", False)]
         for value, under, listed in queue:
             if isinstance(value, dict):
-                place = Place(value, under, listed)
+                place = value, under, listed
                 for name, item in value.items():
                     found.setdefault(name, []).append(place)
-                    if isinstance(item, dict | list):
+                    if type(item) is dict or type(item) is list:
                         wraps = not _noun(name) and (name != "items" or _lists(_name(self)))
                         queue.append((item, under if wraps else name, listed))
             elif isinstance(value, list):
                 queue.extend((item, under, True) for item in reversed(value))
         return found
+
+    @cached_property
+    def id_fields(self) -> list[str]:
+        return [name for name in self.objects if name_parts(name)[-1:] == ("id",)]
 
     @cached_property
     def phrase(self) -> str:
@@ -108,8 +108,10 @@ def record_of(
     hint = wanted.casefold() if isinstance(wanted, str) and _PLAIN.fullmatch(wanted.lower()) else ""
     found: list[_Found] = []
     for entry in reversed(results) if value is not None else ():
-        if hint in entry.folded:
-            found += _objects_with(entry, key, wanted)
+        naming = list(_objects_with(entry, key, wanted)) if hint in entry.folded else []
+        found += (
+            naming if any(each.asked for each in naming) else _answer(entry, key, wanted) + naming
+        )
     if len(found) < 2 and not linked:
         return found[0].fields if found else None
     if not stem(key):
@@ -158,11 +160,10 @@ def _objects_with(entry: Entry, key: str, wanted: Any) -> Iterator[_Found]:
     word = isinstance(wanted, str) and not _is_number(wanted)
     unique = word and len(wanted) > 3 and bool(re.search(r"[\d@]", wanted))
     read_by = given[:1] if word and only_reads(_name(entry)) else ()
-    for name in entry.objects if ours else ():
+    echoes = [name for name in entry.objects if stem(name) in read_by] if read_by else []
+    for name in dict.fromkeys(entry.id_fields + echoes) if ours else ():
         theirs = stem(name)
-        if name == key or not (theirs in read_by or name_parts(name)[-1:] == ("id",)):
-            continue
-        for each in having(name):
+        for each in having(name) if name != key else ():
             if theirs in ("", ours):
                 same_kind = bool(each.kind) and ours.endswith(each.kind)
                 fits = unique or same_kind or (each.asked and (word or ours in given))
@@ -170,6 +171,21 @@ def _objects_with(entry: Entry, key: str, wanted: Any) -> Iterator[_Found]:
                 fits = (unique and theirs == each.kind) or (each.asked and theirs in read_by)
             if fits:
                 yield each
+
+
+def _answer(entry: Entry, key: str, wanted: Any) -> list[_Found]:
+    """What a look-up by this very argument gave, though it does not repeat the key."""
+    ours, tool = stem(key), _name(entry)
+    if next(iter(entry.arguments.items()), None) != (ours, wanted) or not only_reads(tool):
+        return []
+    fields, kind = entry.value, _noun(tool, after_verb=True)
+    if isinstance(fields, dict) and len(fields) == 1:
+        [(name, inner)] = fields.items()
+        fields = inner if isinstance(inner, dict) and _noun(name) in ("", kind, ours) else fields
+    if not isinstance(fields, dict) or not fields or key in fields:
+        return []
+    another = kind and not ours.endswith(kind) and any(stem(name) in ("", kind) for name in fields)
+    return [] if another else [_Found(entry, fields, kind, asked=True)]
 
 
 def _is_the_thing(found: _Found, key: str, wanted: Any, looked_up: set[str], linked: bool) -> bool:
@@ -218,6 +234,7 @@ def _lists(tool: str) -> bool:
     )
 
 
+@lru_cache(maxsize=4096)
 def _singular(word: str) -> str:
     return re.sub(r"(?<=ss)es$|(?<=[^su])s$", "", re.sub(r"ies$", "y", word))
 
@@ -250,16 +267,21 @@ def only_reads(name: str) -> bool:
 def sources_of(value: Any, texts: Mapping[str, Sequence[Entry]]) -> list[str]:
     """Where a value appeared, as whole words in any letter case. A list or a map has the sources
     of its values, or none if one of them has none."""
-    phrases = dict.fromkeys(_phrase(str(leaf)) for leaf in _leaves(value))
+    phrases = {_phrase(str(leaf)): f'"{leaf}"' for leaf in _leaves(value)}
     if len(phrases) > MAX_PHRASES:
         words = {by: frozenset[str]().union(*(e.words for e in texts[by])) for by in texts}
         each = [{by for by in texts if words[by] >= set(p.split())} for p in phrases if p.strip()]
     else:
-        each = [{by for by in texts if _appears(p, texts[by])} for p in phrases if p.strip()]
+        each = [
+            {by for by in texts if _appears(p, phrases[p], texts[by])} for p in phrases if p.strip()
+        ]
     return [by for by in texts if any(by in found for found in each)] if all(each) else []
 
 
-def _appears(phrase: str, entries: Sequence[Entry]) -> bool:
+def _appears(phrase: str, quoted: str, entries: Sequence[Entry]) -> bool:
+    # Most values are copied from JSON, which then need not be taken apart.
+    if any(quoted in (entry.text or "") for entry in entries):
+        return True
     words = set(phrase.split())
     longest = max(sorted(words), key=len)
     # Newest first, which is where a value most often comes from.
@@ -291,7 +313,9 @@ def _leaves(value: Any, keys: bool = False) -> Iterator[Any]:
 def handled(call: ToolCall, worked: Sequence[Entry]) -> list[str]:
     """The tools that have worked on what this call is about."""
     ours = Entry({**call, "status": "ok"}).arguments
-    return list(dict.fromkeys(_name(e) for e in worked if _same_subject(e.arguments, ours)))
+    values = list(ours.values())
+    likely = (e for e in worked if any(map(values.__contains__, e.arguments.values())))
+    return list(dict.fromkeys(_name(e) for e in likely if _same_subject(e.arguments, ours)))
 
 
 def _same_subject(theirs: Json, ours: Json) -> bool:

@@ -26,6 +26,7 @@ from mpr.memory.rules.cel.values import (
     Part,
     Run,
     Spent,
+    Type,
     Unknown,
     Unseen,
     in_part,
@@ -359,6 +360,9 @@ def _call(node: Node, *operands: Code) -> Code:
     if name == "!":
         (operand,) = operands
         return lambda run: not v if type(v := operand(run)) is bool else apply(run, v)
+    if len(operands) == 1:
+        (operand,) = operands
+        return lambda run: apply(run, operand(run))
     if name not in _COMPARISONS:
         return lambda run: apply(run, *[operand(run) for operand in operands])
     (left, right), compare = operands, _COMPARISONS[name]
@@ -370,6 +374,8 @@ def _call(node: Node, *operands: Code) -> Code:
                 return compare(a, b)
         elif type(a) in (int, float) and type(b) in (int, float) and a == a and b == b:
             return compare(a, b)
+        elif type(a) is Type and type(b) is Type and name not in ORDERS:
+            return compare(a.kind, b.kind)
         elif type(a) is Unknown and a.least is None:
             return a
         return apply(run, a, b)
@@ -395,7 +401,7 @@ def _applier(node: Node) -> Callable[..., Any]:
                         return _MASKED
                     values = tuple(map(_unmasked, values))
                     break
-            overload = overloads.get(tuple([KINDS.get(type(value)) for value in values]))
+            overload = overloads.get(tuple(map(KINDS.get, map(type, values))))
             unusual = overload is None
             if overload is None:
                 if any(type(value) is Unknown for value in values):
