@@ -7,7 +7,6 @@ Each of reflector, distiller and review is passed over when it has nothing to do
 from collections.abc import Callable
 from typing import Any
 
-from langgraph._internal._runnable import RunnableCallable
 from langgraph.graph import END, StateGraph
 
 Builder = StateGraph[Any, Any, Any, Any]
@@ -31,5 +30,4 @@ def add_learning_edges(builder: Builder, *, distils: Test, reviews: Test, retrie
 
 
 def route(builder: Builder, node: str, router: Callable[[Any], Any], *ends: str) -> None:
-    """For a router that reads only the state. A bare function would cost an async run a thread."""
-    builder.add_conditional_edges(node, RunnableCallable(router, trace=False), list(ends))
+    builder.add_conditional_edges(node, router, list(ends))

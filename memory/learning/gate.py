@@ -1,27 +1,187 @@
-"""The gate that every proposal passes: well-formed, new, back-tested. Trials come after it."""
+"""The gate that every proposal passes: well-formed, new, back-tested. Trials come after it.
 
+In a game, one known win vetoes a rule that blocks it. The verdicts of conversations are noisy, so
+there a `History` weighs the evidence. docs/learning.md gives the reasoning.
+"""
+
+import random
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
+from math import exp, floor, lgamma, sqrt
 
 from mpr.errors import InputError
-from mpr.memory.learning.backtest import Precedent, alike, blocked_win, fires_in
+from mpr.memory.learning.backtest import (
+    AnyTrail,
+    Backtest,
+    CallTrail,
+    Judged,
+    alike,
+    blocked_win,
+    fires_in,
+    record_of,
+)
 from mpr.memory.learning.ledger import Ledger
-from mpr.memory.learning.merit import History, summary
-from mpr.memory.learning.particulars import numbered_kinds, too_particular
-from mpr.memory.rules.conditions import STOPPING
+from mpr.memory.learning.particulars import Particulars, numbered_kinds, too_particular
+from mpr.memory.rules.cel import condition
+from mpr.memory.rules.conditions import STOPPING, concerns
+from mpr.memory.rules.odds import SURE, chance_above
 from mpr.memory.rules.vocabulary import Vocabulary, check_rule
-from mpr.memory.rules.words import words_of
+from mpr.memory.store.curation import packs_of
+from mpr.memory.store.snapshot import Snapshot
 from mpr.records import Edit, Json
-from mpr.rule import Rule, Source, Status, StoredRule, digest, rule_id
+from mpr.rule import Proposal, Record, Rule, Source, Status, StoredRule, digest, rule_id
+from mpr.text import words_of
 
 CLOSE = 0.6
 """Cosine similarity from which two texts may be the same advice."""
-
+MAX_FALSE_BLOCKS = 0.05
+MARGIN = 2
+"""Catches must weigh this many times as much as false blocks."""
+LUCKY_RULES = 0.25
+"""Of all the rules tried, fewer than this many may be expected to do as well by chance."""
+LUCKY_BATCH = 0.02
+FEW = 5
+"""With fewer conversations than this, no test can tell much."""
+MINED_FROM = 200
+"""The miner charges a rule for its own search. The gate still takes it for one of this many."""
+_SHUFFLES = 1000
+_LOOK_UP = re.compile(r"! ?(has\((action\.about\.\w+)\))")
 _NEGATION = re.compile(
     r"\b(not|no|never|avoid\w*|without|stop|refrain|cannot|skip)\b|n['\u2019]t\b"
 )
+
+
+class History:
+    """Conversations, with or without a verdict, and each rule's back-test on them.
+
+    They are loaded when first needed. A `growing` history is a live agent's. It starts small, so
+    it always spares one false block.
+    """
+
+    def __init__(
+        self,
+        load: Callable[[], Sequence[CallTrail]],
+        snapshot: Snapshot,
+        max_false_blocks: float | None = None,
+        growing: bool = False,
+    ) -> None:
+        self._load, self._snapshot, self._growing = load, snapshot, growing
+        self._stated = max_false_blocks is not None
+        self.max_false_blocks = MAX_FALSE_BLOCKS if max_false_blocks is None else max_false_blocks
+        self._tests: dict[tuple[str | None, str | None], Backtest] = {}
+
+    @cached_property
+    def trails(self) -> dict[str, CallTrail]:
+        return {trail.episode: trail for trail in self._load()}
+
+    @cached_property
+    def runs(self) -> dict[str, Judged]:
+        return {id: Judged(t.task, t.passed, t.model_judged) for id, t in self.trails.items()}
+
+    def test(self, rule: Rule) -> Backtest:
+        """Its one rule has the id ""."""
+        if (key := (rule.action, rule.when)) not in self._tests:
+            # Marks belong to the stored rule, whose id outlasts an edit of its condition.
+            twins = (old for old in self._snapshot.executable if (old.action, old.when) == key)
+            id = next((old.id for old in twins), rule_id(rule))
+            stopping = {"": rule.model_copy(update={"effect": "forbid"})}
+            tested = self._tests[key] = Backtest(stopping, lambda _: self._snapshot.marks(id))
+            for trail in self.trails.values():
+                tested.add_trail(trail)
+        return self._tests[key]
+
+    def stopped(self, rules: Iterable[Rule]) -> set[str]:
+        return {run for rule in rules for run in self.test(rule).stopped("")}
+
+    def record(self, rule: Rule) -> Record:
+        return self.test(rule).record("")
+
+    def gain(self, rule: Rule, others: Iterable[Rule]) -> Record:
+        """The rule's record on the conversations that the others let through."""
+        taken = self.stopped(others)
+        left = {id: run for id, run in self.runs.items() if id not in taken}
+        return record_of(left, self.stopped([rule]) - taken)
+
+    def objection(
+        self, rule: Rule, others: Sequence[Rule], tried: int | None, mined: bool = False
+    ) -> str | None:
+        """Why the rule may not join the others, if it may not. It was the pick of `tried` rules;
+        None means that its source is trusted, so that chance need not be ruled out."""
+        if not _literals_are_quoted(rule) and (field := self._particulars.memorised(rule)):
+            return f"It memorises an id or a name, in `{field}`, so it would not hold for others."
+        if _only_asks_for_a_look_up(rule, others):
+            return "Another rule reads that record, and so already blocks until it is looked up."
+        own, gain = self.record(rule), self.gain(rule, others)
+        if not outweighs(own):
+            return f"Back-test: {summary(own)}, so its catches do not outweigh its false blocks."
+        if (
+            own.passed_stopped
+            and own.passed_stopped * own.failed >= own.failed_stopped * own.passed
+        ):
+            return f"Back-test: {summary(own)}, so it is no likelier to stop a failed one."
+        using = Counter(trail.passed for trail in self.trails.values() if _uses(trail, rule))
+        if own.passed_stopped > max(1, using[True] / 2):
+            return f"Back-test: {summary(own)}, and only {using[True]} passed ones use its tool."
+        # Most conversations that nobody rated went well, unless many verdicts say otherwise.
+        most = max(min(FEW - 1, own.unjudged / 2), using[None] / 2, 1)
+        if own.unjudged_stopped > most and own.failed_tasks < FEW:
+            return f"Back-test: {summary(own)}, which is most of those that use its tool."
+        if not outweighs(gain):
+            return f"Back-test: beyond the other rules, {summary(gain)}, which is not worth it."
+        if tried is not None and chance(gain) * tried > LUCKY_RULES:
+            beyond = "" if gain.failed_stopped == own.failed_stopped else "beyond the other rules, "
+            return f"Back-test: {beyond}{summary(gain)}, which could be chance."
+        return self._over_limit([*others, rule], mined) if gain.passed_stopped else None
+
+    def _over_limit(self, rules: Sequence[Rule], mined: bool) -> str | None:
+        unjudged = {id for rule in rules for id in self.test(rule).stopped_unjudged("")}
+        total = record_of(self.runs, self.stopped(rules) | unjudged)
+        false, caught = total.passed_stopped, total.failed_stopped
+        # The unjudged are taken to pass as often as the judged, among the stopped and among all.
+        stopped = floor(false + total.unjudged_stopped * false / (false + caught))
+        passed = floor(total.passed + total.unjudged * total.passed / (total.passed + total.failed))
+        # A wrong verdict makes a catch look like a false block, and the miner cannot tell which.
+        base = passed + caught if mined and not self._stated else passed
+        if stopped <= max(floor(self.max_false_blocks * base + 1e-9), self._growing):
+            return None
+        return (
+            f"Back-test: with it the rules would stop {'about ' if total.unjudged else ''}"
+            f"{stopped} of {passed} passed conversations, which is over the limit of "
+            f"{100 * self.max_false_blocks:g}%."
+        )
+
+    def refutation(self, rule: StoredRule) -> str | None:
+        return refutation(rule, self.record(rule), self.max_false_blocks)
+
+    def bears_out(self, rules: Sequence[Rule], seen: Collection[str]) -> bool:
+        """Whether the rules' blocks, taken together, go with failure in the conversations that
+        their author has not `seen`. Each may stop too few to tell it from chance on its own."""
+        judged = {id: run for id, run in self.runs.items() if run.passed is not None}
+        runs = {id: run for id, run in judged.items() if id not in seen}
+        if _fewest(runs.values()) < 2 * FEW:
+            runs = judged
+        if _fewest(runs.values()) < FEW:
+            return True
+        weights = dict.fromkeys(runs, 0.0)
+        for rule in rules:
+            stopped = self.stopped([rule]) & runs.keys()
+            for id in stopped:
+                weights[id] += 1 / sqrt(len(stopped))
+        hit = {id: weight for id, weight in weights.items() if weight}
+        found = sum(weight for id, weight in hit.items() if not runs[id].passed)
+        failed, draw = [not run.passed for run in runs.values()], random.Random(0).sample
+        luck = (
+            sum(w for w, fails in zip(hit.values(), draw(failed, len(hit)), strict=True) if fails)
+            for _ in range(_SHUFFLES)
+        )
+        return sum(each >= found - 1e-9 for each in luck) <= LUCKY_BATCH * _SHUFFLES
+
+    @cached_property
+    def _particulars(self) -> Particulars:
+        return Particulars(self.trails.values())
 
 
 @dataclass(frozen=True)
@@ -33,9 +193,9 @@ class Gate:
     source: Source
     environment: str
     actor: str
-    seen_in: Sequence[Precedent]
+    seen_in: Sequence[AnyTrail]
     """The episodes that the proposals came from."""
-    wins: Sequence[Precedent] = ()
+    wins: Sequence[AnyTrail] = ()
     """Shortened plans, or whole wins where replay is unsafe."""
     strict: bool = True
     """False admits whatever is written, as the paper does."""
@@ -44,6 +204,8 @@ class Gate:
     """Conversations, whose verdicts are noisy. They are weighed, where one of `wins` would veto."""
     tried: int | None = None
     """How many rules a proposal is the pick of. None trusts its source; see `History.objection`."""
+    threads: tuple[str, ...] = ()
+    """The only threads that are to be shown what it admits. Empty for all."""
 
     def apply(self, edit: Edit) -> None:
         target = self.ledger.rules.get(edit["id"] or "")
@@ -54,6 +216,9 @@ class Gate:
             self.ledger.note(edit["id"], "", "rejected", "There is no such rule to change.")
         elif target.approved:
             reason = "A person approved this rule, so only a person changes it."
+            self.ledger.note(target.id, target.text, "rejected", reason)
+        elif self._is_a_persons(target):
+            reason = "A person stated or imported this rule, so only a person changes it."
             self.ledger.note(target.id, target.text, "rejected", reason)
         elif rule is not None:
             self._revise(target, rule)
@@ -74,7 +239,8 @@ class Gate:
         if twin := self._twin(rule, same_as):
             origin = tuple(dict.fromkeys([*twin.origin, *self._episodes]))
             reason = "It was proposed again from another episode."
-            if origin == twin.origin or twin.approved:
+            is_full = self.history is not None and len(twin.origin) >= 20
+            if origin == twin.origin or is_full or self._is_a_persons(twin):
                 self.ledger.note(twin.id, rule.text, "merged", "The memory has this rule already.")
                 return twin
             changes: Json = {"origin": origin[:20], "episodes": self._episodes}
@@ -103,10 +269,17 @@ class Gate:
     def _kinds(self) -> set[str]:
         return numbered_kinds(self.seen_in)
 
+    def _is_a_persons(self, rule: StoredRule) -> bool:
+        """A game's training may still change what was only imported."""
+        return rule.approved or (
+            self.history is not None and from_a_person(rule, self.ledger.snapshot)
+        )
+
     def _provenance(self, rule: Rule, status: Status) -> Json:
         history = self._history_for(rule)
         return {
-            "record": history and history.record(rule),
+            "record": history.record(rule) if history and history.runs else None,
+            "threads": self.threads,
             "status": status,
             "source": self.source,
             "environment": self.environment,
@@ -126,18 +299,24 @@ class Gate:
         if self.strict and self.source == "model" and (why := too_particular(rule, self._kinds)):
             return why
         if history := self._history_for(rule):
+            if self.source == "user":
+                return None  # A person's own rule is tested, and they judge the result.
             twin = self._twin(rule, None)
             others = [old for old in self.ledger.stopping if old.id != replaces and old is not twin]
-            return history.objection(rule, others, self.tried)
+            return history.objection(rule, others, self.tried, self.source == "mined")
         blocked = blocked_win(rule, self.wins) if self.strict else None
         return blocked[1] if blocked else None
 
     def _standing(self, rule: Rule) -> tuple[Status, str]:
         if not self.strict:
             return "advisory", "Admitted without trial, since the gate is off."
+        if not rule.executable and (self.source == "user" or getattr(rule, "passage", "")):
+            return "advisory", "Advice, since no condition could be written for it."
         if not rule.executable:
             return "advisory", "New advice from a grounded reflection."
         if history := self._history_for(rule):
+            if not history.runs:
+                return "advisory", "There were no conversations to test it on. It awaits approval."
             return "advisory", f"On history, {summary(history.record(rule))}. It awaits approval."
         if not fires_in(rule, [*self.seen_in, *self.wins]):
             if self.vocabulary.tools is not None:
@@ -187,10 +366,56 @@ class Gate:
     def _revive(self, old: StoredRule, fields: Json) -> StoredRule | None:
         """One second chance for a model's rule: it may have failed for want of its companions."""
         retirements = sum(each.status == "retired" for each in self.ledger.snapshot.history(old.id))
-        if old.approved or (self.source == "model" and (retirements > 1 or not old.executable)):
+        spent = self.source == "model" and (retirements > 1 or not old.executable)
+        if spent or self._is_a_persons(old):
             self.ledger.note(old.id, old.text, "rejected", f"It was retired: {old.reason}")
             return None
         return self.ledger.revise(old, "admitted", "Proposed again after it was retired.", **fields)
+
+
+def admit_best_first(
+    gate: Gate, written: Sequence[Proposal], mined: Sequence[Rule], max_rules: int | None = None
+) -> None:
+    """Put all that was proposed from a history before the gate, which has that history.
+
+    A model's rules go first, since a rule with a reason is likelier to hold than a pattern. A
+    policy is evidence, so a rule that quotes one needs no catch, and is not tested for chance.
+    """
+    history, ledger = gate.history, gate.ledger
+    assert history is not None
+    before = len(ledger.stopping)
+
+    def admit(gate: Gate, rule: Rule) -> None:
+        if max_rules is not None and len(ledger.stopping) - before >= max_rules:
+            ledger.note(None, rule.text, "rejected", f"{max_rules} better rules were kept.")
+            return
+        stopped = [history.trails[id] for id in sorted(history.stopped([rule]))]
+        replace(gate, seen_in=[trail for trail in stopped if not trail.passed]).admit(rule)
+
+    def promise(rule: Rule) -> tuple[bool, float]:
+        gain = history.gain(rule, ledger.stopping)
+        worth = (weight(gain.failed_stopped, gain.failed_tasks) + 0.1) / (gain.passed_stopped + 0.5)
+        return not _LOOK_UP.fullmatch(rule.when or ""), worth
+
+    waiting = list(written)
+    while waiting:
+        waiting.remove(best := max(waiting, key=promise))
+        known = any((old.action, old.when) == (best.action, best.when) for old in ledger.stopping)
+        if best.passage:
+            admit(replace(gate, tried=None), best)
+        elif known or history.gain(best, ledger.stopping).failed_stopped:
+            admit(gate, best)
+        else:
+            reason = "It quotes no policy, and stops no failure that other rules let through."
+            ledger.note(None, best.text, "rejected", reason)
+    for rule in mined:
+        admit(replace(gate, source="mined", tried=MINED_FROM), rule)
+
+
+def from_a_person(rule: StoredRule, snapshot: Snapshot) -> bool:
+    """Whether a person stated, imported or approved it. Learning never changes such a rule."""
+    imported = rule.id in snapshot.rules and packs_of(snapshot.history(rule.id))
+    return rule.approved or rule.source == "user" or bool(imported)
 
 
 def cancels(forbid: Rule, prefer: Rule) -> bool:
@@ -205,3 +430,85 @@ def cancels(forbid: Rule, prefer: Rule) -> bool:
 def opposed(a: str, b: str) -> bool:
     """Whether one text may negate the other: they differ in how many negations they hold."""
     return len(_NEGATION.findall(a.lower())) % 2 != len(_NEGATION.findall(b.lower())) % 2
+
+
+def refutation(
+    rule: StoredRule, record: Record, max_false_blocks: float = MAX_FALSE_BLOCKS
+) -> str | None:
+    """Why a rule that was admitted must go, given its `record` now. Conversations expire, and the
+    logs that it came from may not be here, so what it was once seen to catch still counts."""
+    then = dict(rule.record or Record())
+    both = Record(**{name: max(count, then[name]) for name, count in record})
+    false, spared = both.passed_stopped, both.passed - both.passed_stopped
+    if not outweighs(both):
+        return f"Back-test: {summary(both)}, so its catches do not outweigh its false blocks."
+    if false > 1 and chance_above(max_false_blocks, false, spared) >= SURE:
+        limit = f"{100 * max_false_blocks:g}%"
+        return f"Back-test: {summary(both)}, which is well over the limit of {limit}."
+    return None
+
+
+def weight(runs: int, tasks: int) -> float:
+    """Runs of one task are much alike, so four of them weigh as much as two of different tasks."""
+    return sqrt(runs * tasks)
+
+
+def outweighs(record: Record) -> bool:
+    caught, false = record.failed_stopped, record.passed_stopped
+    if weight(caught, record.failed_tasks) >= MARGIN * weight(false, record.passed_tasks):
+        return True
+    # Where failures are rare, even a good rule stops more passed runs than failed ones.
+    far_likelier = caught * record.passed >= 10 * false * record.failed
+    return far_likelier and record.failed_tasks >= FEW
+
+
+def chance(record: Record) -> float:
+    """How often as many runs, picked at random, would hold as many failures: Fisher's test."""
+    picked = record.failed_stopped + record.passed_stopped
+    ways = _log_choose(record.failed + record.passed, picked)
+    return sum(
+        exp(_log_choose(record.failed, k) + _log_choose(record.passed, picked - k) - ways)
+        for k in range(record.failed_stopped, min(picked, record.failed) + 1)
+    )
+
+
+def summary(record: Record) -> str:
+    words = (
+        f"it stops {record.failed_stopped} of {record.failed} failed and "
+        f"{record.passed_stopped} of {record.passed} passed conversations"
+    )
+    if record.model_judged:
+        words += f" ({record.model_judged} model-judged)"
+    if record.unjudged:
+        words += f", and {record.unjudged_stopped} of {record.unjudged} with no verdict"
+    return words
+
+
+def _literals_are_quoted(rule: Rule) -> bool:
+    """Whether its policy names all that it compares with, so that it took none from the logs."""
+    if not (isinstance(rule, Proposal) and rule.passage and rule.when):
+        return False
+    literals = (str(literal) for _, literal in condition(rule.when).literals_compared)
+    return set(words_of(" ".join(literals))) <= set(words_of(rule.passage))
+
+
+def _only_asks_for_a_look_up(rule: Rule, others: Sequence[Rule]) -> bool:
+    if not (found := _LOOK_UP.fullmatch(rule.when or "")):
+        return False
+    # With `&&`, the record is not needed once another part is false.
+    strict = [r for r in others if r.when and found[2] in r.when and "&&" not in r.when]
+    readers = [each for each in strict if found[1] not in (each.when or "")]
+    return bool(rule.actions) and all(any(concerns(r, n) for r in readers) for n in rule.actions)
+
+
+def _log_choose(n: int, k: int) -> float:
+    return lgamma(n + 1) - lgamma(k + 1) - lgamma(n - k + 1)
+
+
+def _uses(trail: CallTrail, rule: Rule) -> bool:
+    return any(concerns(rule, c.name) and c.call["status"] == "ok" for c in trail.checked)
+
+
+def _fewest(runs: Iterable[Judged]) -> int:
+    verdicts = Counter(run.passed for run in runs)
+    return min(verdicts[True], verdicts[False])

@@ -46,7 +46,7 @@ def backtest(
         conversations=len(tested.runs),
         calls=tested.calls,
         unjudged=sum(run.passed is None for run in tested.runs.values()),
-        partial=tested.partial,
+        partial=0,
         rules=with_standing(rules, tested),
         together=tested.standing(*tested.rules),
         blocks=[each for blocked in tested.blocks.values() for each in blocked],

@@ -113,7 +113,7 @@ class Mark(BaseModel):
 
 
 class Record(BaseModel):
-    """What a rule would have done on history. A run is one judged conversation."""
+    """What a rule would have done on history. The counts are of conversations."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -124,6 +124,9 @@ class Record(BaseModel):
     failed_tasks: NonNegativeInt = Field(0, description="Distinct tasks among `failed_stopped`.")
     passed_tasks: NonNegativeInt = 0
     unevaluated: NonNegativeInt = Field(0, description="Calls that it could not be evaluated on.")
+    unjudged: NonNegativeInt = Field(0, exclude_if=not_, description="Those with no verdict.")
+    unjudged_stopped: NonNegativeInt = Field(0, exclude_if=not_)
+    model_judged: NonNegativeInt = Field(0, exclude_if=not_, description="Verdicts by a model.")
 
 
 class ExampleCall(BaseModel):
@@ -157,6 +160,14 @@ class Example(BaseModel):
 
     def __hash__(self) -> int:
         return hash((self.tool, self.said))
+
+
+class Proposal(Rule):
+    """A rule as a model hands it to the gate. The fields are those of `StoredRule`."""
+
+    passage: str = ""
+    blocks: tuple[Example, ...] = ()
+    allows: tuple[Example, ...] = ()
 
 
 class StoredRule(Rule):

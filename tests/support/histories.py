@@ -6,7 +6,9 @@ from mpr.conversations.readers import events_of
 from mpr.rule import Rule
 
 
-def logged(id, *calls, passed=None, task=None, say="Refund my order.", system="Be careful."):
+def logged(
+    id, *calls, passed=None, task=None, say="Refund my order.", system="Be careful.", reply=None
+):
     """A line of a log. Each call is a tool's name, its arguments and, optionally, its result."""
     messages = [{"role": "system", "content": system}, {"role": "user", "content": say}]
     for number, (name, args, *result) in enumerate(calls):
@@ -16,6 +18,8 @@ def logged(id, *calls, passed=None, task=None, say="Refund my order.", system="B
         text = text if isinstance(text, str) else json.dumps(text)
         messages.append({"role": "assistant", "content": "", "tool_calls": [call]})
         messages.append({"role": "tool", "tool_call_id": f"c{number}", "content": text})
+    if reply:
+        messages.append({"role": "assistant", "content": reply})
     return {"id": id, "task": task or id, "passed": passed, "messages": messages}
 
 

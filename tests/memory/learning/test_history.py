@@ -1,7 +1,7 @@
 import pytest
 from histories import conversation, forbid, refund
 
-from mpr.memory.learning.history import backtest, share
+from mpr.memory.learning.backtest import backtest, share
 from mpr.rule import Mark, Record, Rule
 
 RULES = {"big": forbid("action.args.amount > 500"), "words": Rule(text="Be kind.")}
@@ -16,12 +16,12 @@ def test_only_a_judged_call_that_worked_counts():
         conversation("p1", refund(600), passed=True),
         conversation("p2", refund(600, result="Error: no funds"), passed=True),
         conversation("open", refund(700)),
-        conversation("cut", refund(700), passed=True) | {"partial": True},
         earlier,
     ]
     tested = backtest(RULES, iter(history))
-    assert (list(tested.rules), len(tested.runs), tested.partial) == (["big"], 7, 1)
+    assert (list(tested.rules), len(tested.runs)) == (["big"], 7)
     counts = {"failed": 3, "passed": 3, "failed_tasks": 1, "passed_tasks": 1}
+    counts |= {"unjudged": 1, "unjudged_stopped": 1}
     assert tested.record("big") == Record(failed_stopped=2, passed_stopped=1, **counts)
     standing = tested.standing("big")
     assert (standing["unjudged_stopped"], standing["blocked_calls"]) == (1, 6)
@@ -36,6 +36,22 @@ def test_a_mark_outranks_the_verdict_and_a_doubt_blocks():
     tested = backtest(rules, history, lambda id: marks)
     assert tested.stopped("r") == {"b", "d"} and tested.record("r").unevaluated == 4
     assert "action.about.order" in tested.blocks["r"][0]["unevaluated"]
+
+
+def test_where_the_record_lacks_a_fact_it_cannot_tell():
+    rules = {"late": forbid("now.getHours() > 17"), "first": forbid("!('look' in done)")}
+    whole = conversation("whole", refund(1), passed=True)
+    tested = backtest(rules, [whole, whole | {"id": "expired", "partial": True}])
+    assert tested.blocks["late"] == [] and tested.standing("late")["cannot_tell"] == 2
+    assert tested.stopped("first") == {"whole"} and tested.standing("first")["cannot_tell"] == 1
+
+
+def test_a_rule_may_name_several_tools_or_the_reply():
+    rules = {"both": forbid("true", "refund, look"), "reply": forbid("'refund' in done", "(reply)")}
+    talk = conversation("c", ("look", {}), refund(1), ("other", {}), passed=False, reply="Bye.")
+    tested = backtest(rules, [talk])
+    assert [each["tool"] for each in tested.blocks["both"]] == ["look", "refund"]
+    assert ([each["call"] for each in tested.blocks["reply"]], tested.calls) == (["(reply)"], 3)
 
 
 def test_runs_of_one_task_widen_the_interval():

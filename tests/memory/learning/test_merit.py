@@ -56,7 +56,7 @@ def test_catches_are_weighed_against_false_blocks_and_chance(kinds, tried, objec
 def test_a_ban_of_a_tool_that_passed_runs_need_is_no_precondition():
     idle = [conversation(f"idle{n}", passed=True) for n in range(100)]
     found = history(runs((20, 1, False), (3, 1, True)) + idle).objection(forbid(None), [], None)
-    assert "only 3 passed runs use its tool" in found
+    assert "only 3 passed ones use its tool" in found
 
 
 def test_chance_is_fishers_test():

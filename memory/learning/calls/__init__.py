@@ -1,0 +1,1 @@
+"""Learning rules about tool calls and replies. docs/learning.md describes the steps."""
