@@ -1,3 +1,4 @@
+import shutil
 import sqlite3
 import stat
 import threading
@@ -6,6 +7,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 import sqlalchemy as sa
+from postgres import PASSWORD, shared_server
 
 from mpr import sql
 from mpr.conversations import search, tables
@@ -18,7 +20,6 @@ from mpr.conversations.store import (
     locate,
 )
 from mpr.errors import InputError, StorageError
-from tests.support.postgres import PASSWORD, shared_server
 
 
 @pytest.fixture(params=["sqlite", "postgresql"])
@@ -307,6 +308,14 @@ def test_reading_creates_nothing_and_writing_is_private(tmp_path):
     thread(store, [said("Hi")])
     assert locate(tmp_path / "rules").store.name == store.name
     assert {stat.S_IMODE(each.stat().st_mode) & 0o77 for each in tmp_path.rglob("*")} == {0}
+
+
+def test_recording_goes_on_after_the_folder_is_deleted(tmp_path):
+    store = ConversationStore(tmp_path / "turns")
+    thread(store, [said("Hi")])
+    shutil.rmtree(store.folder)
+    thread(store, [said("Hi")], name="u")
+    assert [each["id"] for each in ConversationStore(store.folder).conversations()] == ["u1"]
 
 
 @pytest.mark.parametrize("url", ["s3://bucket/turns", "mysql://me:secret@host/db", "https://host"])

@@ -116,6 +116,7 @@ class ConversationStore:
         self.name = str(self.folder or sql.name_of(self.engine))
         """The location, without any password."""
         self._hook = redact
+        self._opened: tuple[int | None, Redactor] | None = None
 
     @property
     def exists(self) -> bool:
@@ -124,10 +125,28 @@ class ConversationStore:
         folder = self.folder
         return folder is None or (folder / FILE).exists() or bool(old_folders(folder))
 
-    @cached_property
+    @property
     def redactor(self) -> Redactor:
-        """With the database's own key, so that all who share it make the same masks. Its first
-        use makes the tables, and takes in what earlier releases left in the folder."""
+        """With the database's own key, so that all who share it make the same masks."""
+        return self._open()
+
+    def _open(self) -> Redactor:
+        if (opened := self._opened) is None or opened[0] != self._inode():
+            if opened is not None:
+                # Its connections would go on using a file that was deleted, or restored.
+                self.engine.pool.dispose()
+            redactor = self._prepare()
+            opened = self._opened = self._inode(), redactor
+        return opened[1]
+
+    def _inode(self) -> int | None:
+        try:
+            return (self.folder / FILE).stat().st_ino if self.folder else None
+        except OSError:
+            return None
+
+    def _prepare(self) -> Redactor:
+        """Make the tables and the key, and take in what earlier releases left in the folder."""
         from mpr.conversations.legacy import migrate
 
         sql.create_tables(self.engine, tables.metadata)
@@ -151,18 +170,18 @@ class ConversationStore:
     def rows(self, query: sa.Executable, values: Json | None = None) -> Sequence[Row]:
         if not self.exists:
             return []
-        _ = self.redactor
+        self._open()
         with sql.reading(self.engine) as db:
             return db.execute(query, values).all()
 
     @contextmanager
     def _writing(self, *lock: str) -> Iterator[sa.Connection]:
-        _ = self.redactor
+        self._open()
         with sql.writing(self.engine, " ".join(lock) or None) as db:
             yield db
 
     def close(self) -> None:
-        self.engine.dispose()
+        self.engine.pool.dispose()
 
     # Recording
 
