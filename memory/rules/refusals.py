@@ -26,7 +26,8 @@ _TOOL_NAMES = ("done", "done[]", "history[].name", "action.handled", "action.han
 def rejection_of(
     hold: Hold, call: ToolCall, events: Sequence[Event], tools: Mapping[str, Tool] | None = None
 ) -> Rejection:
-    """Its `reason` is for the model, and holds no secret and nothing of the host's `context`."""
+    """Its `reason` is for the model, and holds no secret and nothing of the host's `context`.
+    Among `events`, mark as `cut` each result that the model was not shown whole."""
     refusal = _Refusal(call, events, tools or {})
     for block in hold.blocks[:MAX_RULES]:
         refusal.explain(block)
@@ -39,6 +40,8 @@ class _Refusal:
     def __init__(self, call: ToolCall, events: Sequence[Event], tools: Mapping[str, Tool]) -> None:
         self.call, self.events, self.tools = call, events, tools
         self.worked = [entry for entry in map(Entry, events) if entry.worked]
+        self.hidden = any(entry.event.get("cut") for entry in self.worked)
+        """The rules may have read more of some result than the model was shown."""
         self.sentences: list[str] = []
         self.steps: list[str] = []
         self.final = False
@@ -83,6 +86,9 @@ class _Refusal:
         if isinstance(cause.result, Unknown) or self.call["name"] == REPLY:
             return
         labels = [node.label for node in test.walk() if node.label]
+        if self.hidden and any(label.startswith(_RECORDS) for label in labels):
+            return
+        private = private or self.hidden
         if test.op == "call" and test.value in _ORDERS:
             left, right = (cause.value_of(arg) for arg in test.args)
             sides = [self._side(arg, cause.value_of(arg), private) for arg in test.args]
@@ -171,9 +177,10 @@ class _Refusal:
         what = f"the `{rest[-1]}` of" if rest else "a record with"
         self.sentences.append(f"No result so far shows {what} this `{key}`.")
         suppliers = self._suppliers(key, _field(node))
+        known = self.call["args"] if self.hidden else {**self.call["args"], key: value}
         tried = {entry.call["name"] for entry in self._given(value) if entry.call}
         if untried := [name for name in suppliers if name not in tried]:
-            self.steps.append(self._call_to(untried[0], {**self.call["args"], key: value}, key))
+            self.steps.append(self._call_to(untried[0], known, key))
         elif not suppliers:
             self.steps.append(f"look up this `{key}`")
 
@@ -222,7 +229,7 @@ class _Refusal:
     def _call_to(self, tool: str, known: Mapping[str, Any], key: str | None = None) -> str:
         """With the arguments that this call already tells. `key` is what its `id` stands for."""
         values = {stem(name): (name, value) for name, value in known.items()}
-        values |= {"": (key, known[key])} if key else {}
+        values |= {"": (key, known[key])} if key and key in known else {}
         parameters = self.tools[tool]["parameters"] if tool in self.tools else {}
         given = []
         for name in parameters.get("properties", ()):

@@ -181,3 +181,9 @@ def test_a_refusal_gives_the_true_reason_for_a_result_that_was_not_seen():
 def test_a_refusal_shows_no_secret_and_no_context(when):
     reason = told([when], INVOICE, now=REFUND | {"context": {"limit": 123}})
     assert not any(secret in reason for secret in ("123", "swordfish", "Rex", "4711"))
+
+
+def test_a_refusal_does_not_quote_a_result_that_the_model_was_not_shown():
+    hold = CallRules([rule("action.about.invoice_id.paid < 99")]).hold(REFUND, [INVOICE])
+    assert "60" in rejection_of(hold, REFUND, [INVOICE], TOOLS)["reason"]
+    assert "60" not in rejection_of(hold, REFUND, [INVOICE | {"cut": True}], TOOLS)["reason"]
