@@ -1,25 +1,22 @@
 """Distillation: turn a grounded reflection, or a loss and a win, into a few edits of the memory."""
 
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
 from pydantic import ValidationError
 
 from mpr.conversations.episodes import conversation_of
+from mpr.conversations.model import Conversation
 from mpr.errors import InputError
-from mpr.memory.learning.backtest import CallTrail
+from mpr.memory.learning.calls import distil as on_calls
 from mpr.memory.learning.gate import CLOSE, opposed
 from mpr.memory.learning.particulars import numbered_kinds, too_particular
 from mpr.memory.learning.reflection import Background, describe, render, within_context
-from mpr.memory.learning.transcripts import sample_facts, steps_of
-from mpr.memory.rules.cel import Unknown
-from mpr.memory.rules.conditions import outcome
 from mpr.memory.rules.facts import Trail, goal_of
 from mpr.memory.rules.power import in_order
-from mpr.memory.rules.scene import Scene
-from mpr.memory.rules.vocabulary import ACTION_FACTS, CALL_FACTS, FACTS, Vocabulary, check_rule
+from mpr.memory.rules.vocabulary import ACTION_FACTS, FACTS, Vocabulary, check_rule
 from mpr.memory.rules.words import words_of
 from mpr.memory.store.snapshot import Snapshot
 from mpr.models.asking import ask
@@ -36,8 +33,6 @@ class Distiller:
     chat: Chat
     snapshot: Snapshot
     vocabulary: Vocabulary
-    instructions: str | None = None
-    """They replace our guidance. The facts and the format of a reply are still explained."""
 
     def distil(self, episode: Episode, background: Background) -> Lesson:
         """The episode's lesson with edits. An ungrounded reflection yields none."""
@@ -45,6 +40,8 @@ class Distiller:
         assert lesson is not None
         if lesson["ungrounded"]:
             return lesson
+        if conversation := conversation_of(episode):
+            return distil_calls(self.chat, conversation, lesson, self.snapshot)
         return self._with_edits(lesson, episode, background, None)
 
     def compare(self, loss: Episode, win: Episode, background: Background) -> Lesson:
@@ -72,15 +69,10 @@ class Distiller:
             prompt.append(Message(role="assistant", content=calls[-1]["reply"][:8000]))
             prompt.append(Message(role="user", content=render("repair", problems=problems)))
             repaired, problems = self._ask(prompt, calls, episode)
-            if conversation_of(episode) and problems:
-                # No retry will bring this lesson back, so its words are kept as advice.
-                replies = (read_json(call["reply"]) for call in (calls[-1], calls[-2]))
-                readings = (self._read(reply, episode, strict=False)[0] for reply in replies)
-                return next(filter(None, readings), []), problems
             return repaired or edits, problems
 
         edits, problems = within_context(draft)
-        edits = [with_twin(self.chat, self.snapshot, edit, calls) for edit in edits]
+        edits = [_with_twin(self.chat, self.snapshot, edit, calls) for edit in edits]
         return {**lesson, "edits": edits, "problems": problems, "calls": calls}
 
     def _ask(
@@ -88,15 +80,8 @@ class Distiller:
     ) -> tuple[list[Edit], list[str]]:
         schema = edits_schema(self.vocabulary)
         calls.append(ask(self.chat, "distiller", list(prompt), calls, schema=schema))
-        return self._read(read_json(calls[-1]["reply"]), episode, episode["settings"]["gate"])
-
-    def _read(
-        self, reply: Json | None, episode: Episode, strict: bool
-    ) -> tuple[list[Edit], list[str]]:
-        conversation = conversation_of(episode)
-        scenes = CallTrail.of(conversation).scenes if conversation else ()
-        kinds = () if conversation else numbered_kinds([Trail.of(episode)])
-        return read_edits(reply, self.vocabulary, strict, scenes, kinds)
+        kinds, strict = numbered_kinds([Trail.of(episode)]), episode["settings"]["gate"]
+        return read_edits(read_json(calls[-1]["reply"]), self.vocabulary, strict, kinds)
 
     def _prompt(
         self,
@@ -110,24 +95,13 @@ class Distiller:
         case = {"episode": describe(episode, background, steps), "rules": rules}
         case |= {"goals": background.get("goals", []), "reflection": lesson["reflection"]}
         case["win"] = describe(win, Background(), steps) if win else ""
-        if conversation := conversation_of(episode):
-            step = lesson.get("cited") or len(steps_of(conversation))
-            sample = sample_facts(conversation, step)
-            system = render(
-                "distiller_calls",
-                facts=CALL_FACTS,
-                max_edits=MAX_EDITS,
-                local=self.chat.local,
-                own=self.instructions,
-            )
-        else:
-            step = lesson["blamed"] or len(episode["steps"])
-            sample = _sample(episode, step, self.vocabulary)
-            system = self._for_a_game(episode, compared=win is not None)
+        step = lesson["blamed"] or len(episode["steps"])
+        sample = _sample(episode, step, self.vocabulary)
+        system = self._instructions(episode, compared=win is not None)
         user = render("distiller_case", step=step, sample=sample, **case)
         return [Message(role="system", content=system), Message(role="user", content=user)]
 
-    def _for_a_game(self, episode: Episode, compared: bool) -> str:
+    def _instructions(self, episode: Episode, compared: bool) -> str:
         facts = FACTS | {
             f"state.{key}": text for key, text in (self.vocabulary.state or {}).items()
         }
@@ -137,7 +111,6 @@ class Distiller:
         calls = {name: " ".join(f"{{{role}}}" for role in roles[name]) for name in roles}
         return render(
             "distiller",
-            own=self.instructions,
             compared=compared,
             facts=facts,
             actions=calls | forms,
@@ -159,7 +132,20 @@ class Distiller:
         return in_order(list(unique.values())[: 8 if self.chat.local else limit])
 
 
-def with_twin(chat: Chat, snapshot: Snapshot, edit: Edit, calls: list[Call]) -> Edit:
+def distil_calls(
+    chat: Chat,
+    conversation: Conversation,
+    lesson: Lesson,
+    snapshot: Snapshot,
+    instructions: str | None = None,
+) -> Lesson:
+    """The lesson of a conversation, with edits that are matched with the advice that it has."""
+    lesson = on_calls.distil(chat, conversation, lesson, snapshot, instructions)
+    edits = [_with_twin(chat, snapshot, edit, lesson["calls"]) for edit in lesson["edits"]]
+    return lesson | {"edits": edits}
+
+
+def _with_twin(chat: Chat, snapshot: Snapshot, edit: Edit, calls: list[Call]) -> Edit:
     """New advice that is close to old advice is shown beside it: are they the same?"""
     rule = edit["rule"]
     if edit["op"] != "add" or rule is None or rule["effect"] != "advise":
@@ -215,13 +201,12 @@ def read_edits(
     reply: Json | None,
     vocabulary: Vocabulary,
     strict: bool = True,
-    scenes: Sequence[Scene] = (),
     kinds: Collection[str] = (),
 ) -> tuple[list[Edit], list[str]]:
     """The usable edits, and what is wrong with the others, in words that allow a repair.
 
-    Unless `strict`, a rule whose condition is broken is kept as advice. `scenes` are calls that
-    the rules must be able to run on, and `kinds` are those of a game's numbered things.
+    Unless `strict`, a rule whose condition is broken is kept as advice. `kinds` are those of
+    the game's numbered things.
     """
     items = reply.get("edits") if reply else None
     if not isinstance(items, list):
@@ -229,7 +214,7 @@ def read_edits(
     edits, problems = [], []
     for number, item in enumerate(items[:MAX_EDITS], 1):
         try:
-            edit = _edit(item, vocabulary, strict, scenes)
+            edit = _edit(item, vocabulary, strict)
             if strict and edit["rule"] and (why := too_particular(Rule(**edit["rule"]), kinds)):
                 raise InputError(why)
             edits.append(edit)
@@ -252,7 +237,7 @@ def edits_schema(vocabulary: Vocabulary) -> Json:
     return {"type": "object", "properties": {"edits": edits}, "required": ["edits"]}
 
 
-def _edit(item: Any, vocabulary: Vocabulary, strict: bool, scenes: Sequence[Scene]) -> Edit:
+def _edit(item: Any, vocabulary: Vocabulary, strict: bool) -> Edit:
     if not isinstance(item, dict):
         raise InputError("It is not a JSON object.")
     op, id_ = item.get("op", "add"), item.get("id")
@@ -260,11 +245,11 @@ def _edit(item: Any, vocabulary: Vocabulary, strict: bool, scenes: Sequence[Scen
         raise InputError("`op` must be add, revise or retire.")
     if op != "add" and not isinstance(id_, str):
         raise InputError(f"`{op}` needs the `id` of an existing rule.")
-    rule = None if op == "retire" else _rule(item, vocabulary, strict, scenes).model_dump()
+    rule = None if op == "retire" else _rule(item, vocabulary, strict).model_dump()
     return Edit(op=op, id=None if op == "add" else one_line(str(id_), 40), rule=rule)
 
 
-def _rule(item: Json, vocabulary: Vocabulary, strict: bool, scenes: Sequence[Scene]) -> Rule:
+def _rule(item: Json, vocabulary: Vocabulary, strict: bool) -> Rule:
     try:
         given = {name: item[name] for name in Rule.model_fields if item.get(name) is not None}
         rule = Rule.model_validate(given)
@@ -276,18 +261,8 @@ def _rule(item: Json, vocabulary: Vocabulary, strict: bool, scenes: Sequence[Sce
         return Rule(text=rule.text)
     try:
         check_rule(rule, vocabulary)
-        _check_runs(rule, scenes)
     except InputError:
         if strict:
             raise
         return Rule(text=rule.text)
     return rule
-
-
-def _check_runs(rule: Rule, scenes: Sequence[Scene]) -> None:
-    """A record that was never looked up is a finding. A field that no record has is a mistake."""
-    results = [outcome(rule, scene) for scene in scenes if rule.action in (None, scene.name)]
-    unknown = [each for each in results if isinstance(each, Unknown)]
-    unread = any((each.missing or "").split(".")[:-1] == ["action", "about"] for each in unknown)
-    if unknown and len(unknown) == len(results) and not unread:
-        raise InputError(f"It cannot be evaluated on this conversation. {unknown[0].reason}")

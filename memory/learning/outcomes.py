@@ -3,22 +3,21 @@ lesson, and the rules that its outcome moves up or down."""
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import count
 from math import log, sqrt
 from typing import Protocol
 
-from mpr.memory.learning.backtest import Precedent, blocked_win, fires_in, precedent_of
+from mpr.memory.learning.backtest import AnyTrail, blocked_win, fires_in, trail_of
 from mpr.memory.learning.gate import Gate
 from mpr.memory.learning.ledger import Commit, Ledger, SavedCommit
-from mpr.memory.learning.merit import History
 from mpr.memory.recall.retrieval import cue_at
 from mpr.memory.rules.conditions import matching, outcome
 from mpr.memory.rules.facts import Moment, Trail
 from mpr.memory.rules.odds import SURE, benched, chance_above, is_poor
 from mpr.memory.rules.vocabulary import vocabulary_of
 from mpr.memory.rules.words import words_of
-from mpr.memory.store.base import Live, Store
+from mpr.memory.store.base import Store
 from mpr.memory.store.snapshot import Snapshot
 from mpr.records import Episode, Json, Step
 from mpr.rule import Evidence, Plan, Rule, StoredRule
@@ -32,24 +31,20 @@ class CommitLog(Protocol):
 
 def learn_from(
     episode: Episode,
-    memory: Store | Live,
-    wins: Sequence[Precedent],
+    memory: Store,
+    wins: Sequence[AnyTrail],
     *,
     replay_safe: bool,
     log: CommitLog | None = None,
-    late: bool = False,
-    history: History | None = None,
     state_facts: Mapping[str, str] | None = None,
     loss: Episode | None = None,
 ) -> Commit:
     """The decisions reach the `log` before the memory. So a step that is repeated after a crash
-    decides nothing anew, and only writes again, which is harmless. A `late` verdict replaces the
-    evidence that the episode gave before."""
+    decides nothing anew, and only writes again, which is harmless."""
     if log is not None and (recorded := log.commit(episode["id"])) is not None:
         commit = Commit.from_json(recorded)
     else:
-        commit = judge(episode, memory.snapshot(), wins, replay_safe, history, state_facts, loss)
-        commit.evidence = [(id, e.model_copy(update={"late": late})) for id, e in commit.evidence]
+        commit = judge(episode, memory.snapshot(), wins, replay_safe, state_facts, loss)
         if log is not None:
             log.add_commit(episode["id"], commit.as_json())
     memory.write(commit.revisions, commit.evidence, commit.plans)
@@ -59,15 +54,14 @@ def learn_from(
 def judge(
     episode: Episode,
     snapshot: Snapshot,
-    wins: Sequence[Precedent],
+    wins: Sequence[AnyTrail],
     replay_safe: bool,
-    history: History | None = None,
     state_facts: Mapping[str, str] | None = None,
     loss: Episode | None = None,
 ) -> Commit:
     """Everything that one finished episode changes in the memory. `loss` is the episode that it
     was compared with."""
-    ledger, settings, trail = Ledger(snapshot), episode["settings"], precedent_of(episode)
+    ledger, settings, trail = Ledger(snapshot), episode["settings"], trail_of(episode)
     obeyed = obeyed_in(episode) if replay_safe and settings["gate"] else ()
     ledger.commit.evidence += [e for e in evidence_of(episode, obeyed) if e[0] in ledger.rules]
     own_win = [trail] if episode["outcome"] == "won" and not replay_safe else []
@@ -77,7 +71,7 @@ def judge(
         if settings.get("plans"):
             ledger.commit.plans.append(plan_of(needed_steps(episode), episode["environment"]))
     if settings["gate"]:
-        recheck(ledger, [trail], own_win, history)
+        recheck(ledger, [trail], own_win)
         if replay_safe:
             for id_, _ in ledger.commit.evidence:
                 _weigh(ledger, ledger.rules[id_], episode["actor"], settings["review"])
@@ -88,9 +82,8 @@ def judge(
         cue = cue_at(Trail.of(episode), lesson["blamed"] or 0) if replay_safe else ()
         seen_in = [trail]
         if loss is not None:
-            seen_in, wins = [precedent_of(loss), trail], [*wins, needed_steps(episode)]
+            seen_in, wins = [trail_of(loss), trail], [*wins, needed_steps(episode)]
         gate = Gate(ledger, vocabulary, "model", *where, seen_in, wins, settings["gate"], cue)
-        gate = replace(gate, history=history)
         for edit in lesson["edits"]:
             gate.apply(edit)
         for problem in lesson["problems"]:
@@ -128,19 +121,11 @@ def evidence_of(episode: Episode, obeyed: Collection[str] = ()) -> list[tuple[st
     ]
 
 
-def recheck(
-    ledger: Ledger,
-    episodes: Iterable[Precedent],
-    wins: Sequence[Precedent],
-    history: History | None = None,
-) -> None:
-    """Hold the rules against new episodes: retire what blocks a win, wake what now applies. Given
-    a `history`, a blocked win only reopens the question."""
+def recheck(ledger: Ledger, episodes: Iterable[AnyTrail], wins: Sequence[AnyTrail]) -> None:
+    """Hold the rules against new episodes: retire what blocks a win, wake what now applies."""
     for rule in ledger.executable:
         if not rule.approved and (blocked := blocked_win(rule, wins)):
-            reason = history.refutation(rule) if history else blocked[1]
-            if reason:
-                ledger.revise(rule, "retired", reason, status="retired", episodes=(blocked[0],))
+            ledger.revise(rule, "retired", blocked[1], status="retired", episodes=(blocked[0],))
     waiting = [rule for rule in ledger.executable if rule.status == "candidate"]
     for trail in episodes if waiting else ():
         for rule in [rule for rule in waiting if fires_in(rule, [trail])]:

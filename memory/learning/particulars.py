@@ -8,7 +8,7 @@ from typing import Any
 from mpr.conversations.model import Conversation
 from mpr.conversations.redaction import MASK, leaves
 from mpr.conversations.results import result_value
-from mpr.memory.learning.backtest import CallTrail, Precedent
+from mpr.memory.learning.backtest import AnyTrail, CallTrail
 from mpr.memory.rules.cel import condition
 from mpr.memory.rules.past import Entry, comparable
 from mpr.rule import Rule
@@ -35,7 +35,7 @@ _PERSONAL = re.compile(
 _INTRODUCED = re.compile(r"(?i:\bI am|\bI.m|\bname is|\bthis is) ([A-Z]\w+(?: [A-Z]\w+)?)")
 
 
-def numbered_kinds(trails: Iterable[Precedent]) -> set[str]:
+def numbered_kinds(trails: Iterable[AnyTrail]) -> set[str]:
     """The kinds of thing that these games tell apart by number, as `door` for `door 2`."""
     things: set[str] = set()
     for trail in trails:

@@ -9,7 +9,9 @@ from typing_extensions import TypedDict
 
 from mpr.conversations.episodes import conversation_of
 from mpr.errors import ContextOverflow, ModelError
-from mpr.memory.learning.transcripts import describe_conversation, own_step, steps_of
+from mpr.memory.learning.calls import reflect as on_calls
+from mpr.memory.learning.calls.reflect import instructions_in
+from mpr.memory.learning.calls.transcripts import describe_conversation
 from mpr.memory.rules.facts import Trail, goal_of
 from mpr.models.asking import Prompts, ask
 from mpr.models.chat import Chat
@@ -84,13 +86,10 @@ def _ignored(trail: Trail) -> Iterator[Signal]:
                 yield Signal(kind="ignored", step=number, detail=detail)
 
 
-def ungrounded(
-    episode: Episode, reflection: str, blamed: int | None, steps: int | None = None
-) -> str | None:
-    """What the reflection cites that is not in the trajectory, or None if it is all there.
-    `steps` is how many the model was shown, if those were more than the episode's own."""
+def ungrounded(episode: Episode, reflection: str, blamed: int | None) -> str | None:
+    """What the reflection cites that is not in the trajectory, or None if it is all there."""
     text = reflection.lower()
-    last = steps or len(episode["steps"]) + bool(episode["unfinished"])
+    last = len(episode["steps"]) + bool(episode["unfinished"])
     cited = [int(number) for number in _STEP.findall(text)] + ([] if blamed is None else [blamed])
     for number in cited:
         if not 1 <= number <= last:
@@ -130,7 +129,10 @@ class Background(TypedDict, total=False):
 def describe(episode: Episode, background: Background, limit: int, plain: bool = False) -> str:
     """Without its middle if it has over `limit` steps. `plain` adds nothing to what happened."""
     if conversation := conversation_of(episode):
-        return describe_conversation(conversation, limit * CHARS_A_STEP)
+        # The paper's loop reads an episode of tool calls here too.
+        room = limit * CHARS_A_STEP
+        instructions = quoted(instructions_in(conversation), room // 2)
+        return f"Instructions: {instructions}\n{describe_conversation(conversation, room)}"
     steps = episode["steps"]
     # A few long observations get the room that many short ones would have had.
     width = max(240, 10 * limit, 100 * limit // max(1, len(steps)))
@@ -203,19 +205,17 @@ STEPS_SHOWN = (60, 24, 8, 2)
 SENTENCE = {"type": "string", "minLength": 10, "maxLength": 200}
 
 
-def reflect(
-    chat: Chat, episode: Episode, background: Background, instructions: str | None = None
-) -> Lesson:
-    """`instructions` replace ours, but for the lines that ask for the reply's format."""
-    conversation = conversation_of(episode)
-    count = len(steps_of(conversation)) if conversation else None
-    step = {"type": "integer", "minimum": 1, "maximum": max(1, count or len(episode["steps"]))}
+def reflect(chat: Chat, episode: Episode, background: Background) -> Lesson:
+    if conversation := conversation_of(episode):
+        lesson = on_calls.reflect(chat, conversation)
+        # The last step that it may blame is the agent's answer, which is no step of the episode.
+        is_step = (lesson["blamed"] or 0) <= len(episode["steps"])
+        return lesson if is_step else lesson | {"blamed": None}
+    step = {"type": "integer", "minimum": 1, "maximum": max(1, len(episode["steps"]))}
     fields = {"step": step, "cause": SENTENCE, "lesson": SENTENCE}
     schema = {"type": "object", "properties": fields, "required": list(fields)}
-    retried = not conversation and reads_notes(episode["settings"])
-    system = render(
-        "reflector", local=chat.local, calls=bool(conversation), own=instructions, retried=retried
-    )
+    retried = reads_notes(episode["settings"])
+    system = render("reflector", local=chat.local, retried=retried)
 
     def prompt(steps: int) -> list[Message]:
         return [
@@ -225,7 +225,7 @@ def reflect(
 
     call = within_context(lambda steps: ask(chat, "reflector", prompt(steps), [], schema=schema))
     reflection, blamed = read_reflection(call["reply"])
-    problem = ungrounded(episode, reflection, blamed, count) if reflection else "It says nothing."
+    problem = ungrounded(episode, reflection, blamed) if reflection else "It says nothing."
     lesson = Lesson(
         reflection=reflection,
         blamed=blamed,
@@ -237,8 +237,6 @@ def reflect(
     note = (read_json(call["reply"]) or {}).get("retry")
     if retried and isinstance(note, str) and not ungrounded(episode, note, None):
         lesson["note"] = one_line(note, 1000)
-    if conversation and blamed:
-        lesson |= {"cited": blamed, "blamed": own_step(conversation, blamed, episode)}
     return lesson
 
 

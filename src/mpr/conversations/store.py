@@ -247,7 +247,7 @@ class ConversationStore:
 
     def task_of(self, namespace: str, events: list[Event]) -> str | None:
         """For a host that names no thread: the `task` of the turn that these events continue."""
-        asked = Conversation(id="", events=events)
+        asked = Conversation(id="", events=events, judged_from=len(events))
         before = self._turn_before(key_of(namespace), asked, self._digests(events, ""))
         return before.task if before else None
 
@@ -255,12 +255,13 @@ class ConversationStore:
         self, space: str, conversation: Conversation, digests: list[str]
     ) -> Row | None:
         """The recorded turn that ends where the agent last acted before this one began."""
-        earlier = conversation["events"][: conversation.get("judged_from")]
+        earlier = conversation["events"][: conversation.get("judged_from", 0)]
         acted = (n for n, e in enumerate(earlier, 1) if e["type"] == "call" or e["by"] == "agent")
         if not (end := max(acted, default=0)):
             return None
         values = {"space": space, "digest": digests[end], "id": conversation["id"]}
-        rows = self.rows(_ENDING_IN, values)
+        found = self.rows(_ENDING_IN, values)
+        rows = (row for row in found if row.task == conversation.get("task", row.task))
         # Many customers begin alike. With no thread to go by, each turn is continued only once.
         free = (row for row in rows if "thread" in conversation or not row.continued)
         return next(free, None)
