@@ -18,8 +18,8 @@ from mpr.environments.alfworld import AlfWorld
 from mpr.errors import MprError
 from mpr.memory.mining import exploration, literals, miner, ranking, search
 from mpr.memory.rules.facts import Situation
-from mpr.nodes.training import rounds
-from mpr.runs.selection import select_tasks
+from mpr.nodes import training
+from mpr.runs.runner import select_tasks
 
 NEVER = literals.Literal("false", "never", lambda about: False, of_action=True)
 AFTER = Situation.after
@@ -58,7 +58,7 @@ SINGLE = {
         patches=((ranking, "_only_named", nothing), (exploration, "_only_named", nothing)),
     ),
     "exploration": Ablation(
-        "exploration in training", patches=((rounds, "explore", lambda rules, *_: rules),)
+        "exploration in training", patches=((training, "explore", lambda rules, *_: rules),)
     ),
     "search": Ablation(
         "the order of search, with `sightings` and so `leads`",

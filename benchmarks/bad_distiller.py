@@ -16,16 +16,15 @@ from random import Random
 from langchain_core.language_models import SimpleChatModel
 
 import mpr
+from mpr.config import Config
 from mpr.environment import tasks_of
 from mpr.environments.alfworld import AlfWorld
 from mpr.memory.learning.edits import MAX_EDITS
 from mpr.memory.store.packs import read_pack
 from mpr.nodes.context import Context
 from mpr.rule import Rule, StoredRule
-from mpr.runs.runner import Runner
-from mpr.runs.selection import select_tasks
+from mpr.runs.runner import Runner, select_tasks
 from mpr.settings import Settings
-from mpr.spec import AgentSpec
 
 PACK = Path(__file__).parents[1] / "examples/packs/alfworld-model-written.yaml"
 TRAINING_GAMES = 60
@@ -90,8 +89,9 @@ def wrong_ones(rules):
 def score(args, memory, out, only=None):
     games = AlfWorld(args.data, "valid_train" if args.dev else "valid_unseen")
     tasks = select_tasks(tasks_of(games), None, seed=0, skip=TRAINING_GAMES * args.dev)
-    spec = AgentSpec(games, {"actor": "lexical"}, memory, Settings(learn="off", only=only))
-    summary = Runner(Context.open(spec), tasks).play(out)
+    settings = Settings(learn="off", only=only)
+    context = Context.open(Config(model="lexical"), settings, environment=games, memory=memory)
+    summary = Runner(context, tasks).play(out)
     return f"{summary.won} of {summary.tasks} ({summary.won / summary.tasks:.1%})"
 
 

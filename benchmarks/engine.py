@@ -12,9 +12,10 @@ import time
 from random import Random
 from statistics import mean
 
+from stock_engine import play_stock
+
 from mpr.cli.output import print_table, say
 from mpr.environments.alfworld import AlfWorld
-from mpr.environments.alfworld.stock import play_stock
 from mpr.errors import InputError
 
 

@@ -19,6 +19,7 @@ from random import Random
 from langchain_core.embeddings import DeterministicFakeEmbedding
 
 from mpr import RuleMemory
+from mpr.config import Config
 from mpr.environment import tasks_of
 from mpr.environments.alfworld import AlfWorld
 from mpr.memory.learning.signals import signals_of
@@ -28,10 +29,8 @@ from mpr.nodes.context import Context
 from mpr.nodes.state import Job
 from mpr.records import Episode, Signal, Step
 from mpr.rule import StoredRule
-from mpr.runs.players import LocalPlayer
-from mpr.runs.selection import select_tasks
+from mpr.runs.runner import LocalPlayer, select_tasks
 from mpr.settings import Settings
-from mpr.spec import AgentSpec
 
 PACK = Path(__file__).parents[1] / "examples/packs/alfworld-model-written.yaml"
 KEPT = 0.8
@@ -43,7 +42,9 @@ class Bench:
         memory = RuleMemory(embeddings=DeterministicFakeEmbedding(size=2))
         memory.import_pack(PACK)
         self.rules = memory.rules()
-        self.context = Context.open(AgentSpec(AlfWorld(split=split), {"actor": "lexical"}))
+        self.context = Context.open(
+            Config(model="lexical"), Settings(), environment=AlfWorld(split=split)
+        )
         self.player = LocalPlayer(self.context)
 
     def play(self, task: str, rules: list[StoredRule], max_steps: int = 50) -> Episode:

@@ -22,7 +22,7 @@ from scipy import stats
 from textworld.challenges.tw_cooking import cooking
 
 import mpr
-from mpr.cache import cache_dir
+from mpr.config import cache_dir
 from mpr.runs.folder import Run
 
 GAME = {"recipe": 1, "take": 1, "go": 1, "open": False, "cook": False, "cut": False, "drop": False}

@@ -8,20 +8,18 @@ from random import Random
 from typing import NamedTuple
 
 from measuring import Figure, filler_rules, main, scaled
+from stock_engine import play_stock
 
 from mpr import Observation, RuleMemory
 from mpr.environment import Task
 from mpr.environments.alfworld import AlfWorld
-from mpr.environments.alfworld.stock import play_stock
 from mpr.memory.rules.cel import condition
 from mpr.models.chat import Reply
 from mpr.nodes.context import Context
 from mpr.records import add_usage
 from mpr.runs.folder import Run
-from mpr.runs.runner import Runner
-from mpr.runs.selection import select_tasks
+from mpr.runs.runner import Runner, select_tasks
 from mpr.settings import Settings
-from mpr.spec import AgentSpec
 
 GAMES, STOCK_GAMES, STEPS, RULES = 6, 2, 50, 1000
 
@@ -75,9 +73,7 @@ class Cost(NamedTuple):
 def play(world: AlfWorld, tasks: list[Task], memory: Path, out: Path, **changes: object) -> Cost:
     rig = Rig(world)
     settings = Settings(learn="off", max_steps=STEPS, stop_when_stuck=False).but(**changes)
-    context = Context(
-        AgentSpec(rig, {}), rig, rig, memory=RuleMemory(memory, frozen=True), settings=settings
-    )
+    context = Context(rig, rig, memory=RuleMemory(memory, frozen=True), settings=settings)
     context.snapshot().relevant(["Load the embedder, and build the index."], 1)
     condition.cache_clear()
     started, cpu = time.perf_counter(), time.process_time()

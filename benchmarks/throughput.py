@@ -11,8 +11,7 @@ from pathlib import Path
 from measuring import Figure, main, model_server, scaled, watch
 
 from mpr.environments.alfworld import AlfWorld
-from mpr.runs.folder import Run
-from mpr.runs.summary import summarize
+from mpr.runs.folder import Run, summarize
 
 GAMES, STOCK_GAMES, STEPS, WORKERS, DELAY = 64, 3, 50, 32, 0.2
 

@@ -17,16 +17,16 @@ from random import Random
 from langchain_core.embeddings import DeterministicFakeEmbedding
 
 from mpr import Rule, RuleMemory
+from mpr.config import Config
 from mpr.environment import Environment, Task, tasks_of
 from mpr.environments.loading import EnvironmentSpec
 from mpr.nodes.context import Context
 from mpr.rule import StoredRule, rule_id
 from mpr.runs.folder import Run
-from mpr.runs.replayer import Replayer
+from mpr.runs.fork import Replayer
 from mpr.runs.runner import Runner
 from mpr.runs.why import Experiment
 from mpr.settings import Schedule, Settings
-from mpr.spec import AgentSpec
 
 PACK = Path(__file__).parent.parent / "examples/packs/alfworld-model-written.yaml"
 GAMES_TRIED = 25
@@ -58,8 +58,10 @@ def play(environment: Environment, task: Task, bad: list[StoredRule], out: Path)
     memory = RuleMemory(None, embeddings=DeterministicFakeEmbedding(size=2))
     memory.import_pack(PACK, enforce=True)
     memory.write(bad)
-    spec = AgentSpec(environment, {"actor": "lexical"}, memory, Settings(learn="off"))
-    Runner(Context.open(spec), [task], Schedule()).play(out)
+    context = Context.open(
+        Config(model="lexical"), Settings(learn="off"), environment=environment, memory=memory
+    )
+    Runner(context, [task], Schedule()).play(out)
     return Run(out)
 
 

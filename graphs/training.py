@@ -14,9 +14,18 @@ from langgraph.graph import START, StateGraph
 from langgraph.types import Checkpointer
 
 from mpr.graphs.compiled import Graph, compiled
-from mpr.nodes.training.context import SHOWN, TrainingContext, TrainingOutput, TrainingState
-from mpr.nodes.training.rounds import begin, commit, line_up, play, review
-from mpr.nodes.training.study import study
+from mpr.nodes.training import (
+    SHOWN,
+    TrainingContext,
+    TrainingOutput,
+    TrainingState,
+    begin,
+    commit,
+    line_up,
+    play,
+    review,
+    study,
+)
 
 Next = Literal["line_up", "finish"]
 

@@ -1,8 +1,7 @@
 """The `guard` node: let the proposal through, send it back with the reason, or fall back."""
 
 from mpr.nodes.actor import is_forced
-from mpr.nodes.context import Context
-from mpr.nodes.position import Position
+from mpr.nodes.context import Context, Position
 from mpr.nodes.state import AgentState, GuardResult, Update
 from mpr.records import Rejection, Try
 

@@ -24,8 +24,7 @@ from vault import Vault
 
 import mpr
 from mpr.errors import InputError
-from mpr.runs.folder import Run
-from mpr.runs.summary import summarize
+from mpr.runs.folder import Run, summarize
 
 OUTPUT = {
     "task",

@@ -157,3 +157,11 @@ def test_providers_are_langchains():
     from langchain.chat_models.base import _BUILTIN_PROVIDERS
 
     assert set(PROVIDERS.split()) == set(_BUILTIN_PROVIDERS)
+
+
+def test_a_database_url_stays_as_written_and_is_never_shown(monkeypatch):
+    url = "postgresql://me:hunter2@127.0.0.1/turns"
+    monkeypatch.setenv("MPR_CONVERSATIONS", url)
+    config = load_config().but(namespace="shop")
+    assert (config.conversations, config.namespace) == (url, "shop")
+    assert "hunter2" not in repr(config)

@@ -5,6 +5,7 @@ from typing import Any
 
 from langgraph.types import Checkpointer
 
+from mpr.config import Config
 from mpr.environment import Environment, tasks_of
 from mpr.environments.checker import require_environment
 from mpr.errors import InputError
@@ -12,14 +13,12 @@ from mpr.graphs.agent import agent_graph
 from mpr.graphs.compiled import Graph
 from mpr.memory.store.memory import RuleMemory
 from mpr.models.budget import Budget
+from mpr.models.wrapped import Model
 from mpr.nodes.context import Context
 from mpr.nodes.state import SHOWN, AgentOutput, input_with
-from mpr.runs.recording import Recording, agent_header
-from mpr.runs.runner import Runner, training_schedule
-from mpr.runs.selection import select_tasks
-from mpr.runs.summary import Summary
+from mpr.runs.folder import Summary
+from mpr.runs.runner import Recording, Runner, agent_header, select_tasks, training_schedule
 from mpr.settings import Settings, preset_settings
-from mpr.spec import AgentSpec, MemorySpec, Model
 
 Memory = RuleMemory | str | Path
 INTERNAL_SETTINGS = ("only", "profile")
@@ -41,8 +40,7 @@ def build_agent(
 
     `out` names a run folder to which each episode is added, for `mpr debug`.
     """
-    spec = _spec(environment, model, actor_model, memory, _settings(Settings(), settings))
-    context = Context.open(spec)
+    context = _open(environment, model, actor_model, memory, _settings(Settings(), settings))
     if out is not None:
         context.record = Recording(Path(out), agent_header(context))
     return agent_graph(
@@ -73,8 +71,7 @@ def train(
     """Play the tasks in rounds, and learn rules into the memory. The same `out` resumes."""
     _check_counts(tasks=tasks, rounds=rounds, trials=trials, workers=workers)
     chosen = _settings(preset_settings(preset, training=True), settings)
-    spec = _spec(environment, model, actor_model, memory, chosen)
-    context = Context.open(spec, Budget(max_tokens))
+    context = _open(environment, model, actor_model, memory, chosen, max_tokens)
     schedule = training_schedule(context, workers, rounds=rounds, mine=mine, trials=trials)
     selected = select_tasks(tasks_of(environment), tasks, seed=chosen.seed)
     return Runner(context, selected, schedule, workers).play(Path(out) if out else None)
@@ -95,8 +92,7 @@ def evaluate(
     """Play each task once, writing nothing to the memory. `memory=None` plays without rules."""
     _check_counts(tasks=tasks, workers=workers)
     chosen = _settings(preset_settings(preset, training=False), settings).but(learn="off")
-    spec = _spec(environment, model, None, memory, chosen)
-    context = Context.open(spec, Budget(max_tokens))
+    context = _open(environment, model, None, memory, chosen, max_tokens)
     if context.memory is not None:
         context.memory.require()
     selected = select_tasks(tasks_of(environment), tasks, seed=chosen.seed)
@@ -117,17 +113,22 @@ def _check_counts(**counts: int | None) -> None:
             raise InputError(f"`{name}` must be a whole number, {least} or more.")
 
 
-def _spec(
+def _open(
     environment: Environment,
     model: Model,
     actor_model: Model | None,
     memory: Memory | None,
     settings: Settings,
-) -> AgentSpec:
-    require_environment(environment)
-    frozen = settings.learn == "off"
-    place = MemorySpec(str(memory), frozen=frozen) if isinstance(memory, str | Path) else memory
+    max_tokens: int | None = None,
+) -> Context:
+    if isinstance(memory, str | Path):
+        memory = RuleMemory(memory, frozen=settings.learn == "off")
     actor = model if actor_model is None else actor_model
-    return AgentSpec(
-        environment, {"actor": actor, "reflector": model, "distiller": model}, place, settings
+    return Context.open(
+        Config(),
+        settings,
+        environment=require_environment(environment),
+        models={"actor": actor, "reflector": model, "distiller": model},
+        memory=memory,
+        budget=Budget(max_tokens),
     )

@@ -1,4 +1,7 @@
-"""Settings: flags first, then `MPR_*` variables, then `mpr.toml`."""
+"""Where things are: models, memory, conversations, tasks and the cache.
+
+Flags come first, then `MPR_*` variables, then `mpr.toml`. How the agent plays is in `settings`.
+"""
 
 import difflib
 import os
@@ -6,33 +9,31 @@ import re
 import tomllib
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar, get_args
+from typing import TYPE_CHECKING, Any, TypeVar, get_args
 
+from platformdirs import user_cache_path
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from mpr.errors import InputError
+from mpr.models.budget import Budget
 from mpr.models.spec import IN_PROCESS, BaseUrl, ModelConfig, ModelOptions, Name, provider_of
 from mpr.records import Role
 from mpr.text import one_line, read_user_file
 
-__all__ = [
-    "Config",
-    "ModelConfig",
-    "load_config",
-    "read_toml",
-    "settings_file",
-    "suggest",
-    "tidy_keys",
-]
+if TYPE_CHECKING:
+    from mpr.memory.store.memory import RuleMemory
+
 
 MAX_FILE_BYTES = 256 * 1024
 NOT_SETTINGS = ("MPR_CACHE_DIR", "MPR_CHROMA_TOKEN", "MPR_CONFIG")
-TABLES = (*get_args(Role), "embedder")
+ROLES: tuple[Role, ...] = get_args(Role)
+TABLES = (*ROLES, "embedder")
+DEFAULT_PROFILE = "default"
 
 M = TypeVar("M", bound=BaseModel)
 
 
-class TopLevel(BaseModel):
+class _Keys(BaseModel):
     """The top-level keys. None means not given."""
 
     model_config = ConfigDict(
@@ -49,6 +50,7 @@ class TopLevel(BaseModel):
     timeout: float | None = Field(None, gt=0)
     memory: str | None = Field(None, repr=False)
     namespace: str | None = None
+    conversations: str | None = Field(None, repr=False)
     env: str | None = None
     data: Path | None = None
     split: str | None = None
@@ -69,41 +71,69 @@ class TopLevel(BaseModel):
     logs: Path | None = None
 
 
-class Table(ModelOptions):
+class _RoleTable(ModelOptions):
     """A role's table, in which even the model may be left out."""
 
     model: Name | None = None
 
 
-class Source(TopLevel):
+class _Layer(_Keys):
     """What one place says: the flags, the variables, the file or one of its profiles."""
 
-    actor: Table = Table()
-    reflector: Table = Table()
-    distiller: Table = Table()
-    embedder: Table = Table()
+    actor: _RoleTable = _RoleTable()
+    reflector: _RoleTable = _RoleTable()
+    distiller: _RoleTable = _RoleTable()
+    embedder: _RoleTable = _RoleTable()
 
 
-class Config(TopLevel):
+class Config(_Keys):
     """The settings in force. `sources` holds where they came from, strongest first."""
 
-    sources: tuple[Source, ...] = Field((), repr=False, exclude=True)
-    profiles: dict[str, Source] = Field({}, repr=False, exclude=True)
+    sources: tuple[_Layer, ...] = Field((), repr=False, exclude=True)
+    profiles: dict[str, _Layer] = Field({}, repr=False, exclude=True)
 
     def role(self, role: Role) -> ModelConfig | None:
         """The model for a role, or None if nothing names one."""
-        return _resolve(self.sources or [Source(**_given(self, TopLevel))], role)
+        return _resolve(self.sources or [_Layer(**_given(self, _Keys))], role)
 
     @property
     def embedder(self) -> ModelConfig | None:
         return _resolve(self.sources, "embedder")
 
-    def profile(self, name: str) -> "Config":
+    def budget(self) -> Budget:
+        return Budget(self.max_tokens, self.max_cost)
+
+    def open_memory(self, frozen: bool = False) -> "RuleMemory":
+        """The memory that is named, or else one that lasts as long as the process."""
+        from mpr.memory.recall.embedding import open_embeddings
+        from mpr.memory.store.memory import RuleMemory
+
+        namespace, embeddings = self.namespace or "default", open_embeddings(self.embedder)
+        return RuleMemory(self.memory, namespace=namespace, embeddings=embeddings, frozen=frozen)
+
+    def but(self, **changes: Any) -> "Config":
+        """A copy with other top-level keys, as if flags had given them."""
+        flags, *weaker = self.sources or [_Layer(**_given(self, _Keys))]
+        return _merge([flags.model_copy(update=changes), *weaker], self.profiles)
+
+    def profile(self, name: str | None) -> "Config":
         """These settings under a `[profiles.NAME]` table, which only flags override."""
+        if name is None or (name == DEFAULT_PROFILE and name not in self.profiles):
+            return self
         if name not in self.profiles:
             known = ", ".join(self.profiles) or "none; add a [profiles.NAME] table to mpr.toml"
             raise InputError(f"There is no profile {one_line(name, 60)!r}. Profiles: {known}.")
         return _merge([*self.sources[:1], self.profiles[name], *self.sources[1:]], self.profiles)
+
+
+def models_from(config: Config) -> dict[Role, ModelConfig | None]:
+    return {role: config.role(role) for role in ROLES}
+
+
+def cache_dir() -> Path:
+    """The folder for what can be made again: translations, practice games, downloads, models."""
+    named = os.environ.get("MPR_CACHE_DIR")
+    return (Path(named).expanduser() if named else user_cache_path("mpr")).absolute()
 
 
 def settings_file() -> Path | None:
@@ -127,14 +157,15 @@ def load_config(flags: Mapping[str, Any] = {}, path: Path | None = None) -> Conf
         for key, value in flags.items()
         if value is not None
     }
-    from_flags = _validate(Source, given, "--{}")
+    from_flags = _validate(_Layer, given, "--{}")
     return _merge([from_flags, _variables([file, *profiles.values()]), file], profiles)
 
 
-def _merge(sources: Sequence[Source], profiles: dict[str, Source]) -> Config:
-    values = {k: v for source in reversed(sources) for k, v in _given(source, TopLevel).items()}
-    for key in values.keys() & {"data", "reply_cache"}:
-        values[key] = values[key].expanduser()
+def _merge(sources: Sequence[_Layer], profiles: dict[str, _Layer]) -> Config:
+    values = {k: v for source in reversed(sources) for k, v in _given(source, _Keys).items()}
+    for key in ("data", "reply_cache"):
+        if values.get(key):
+            values[key] = values[key].expanduser().absolute()
     return Config(**values, sources=tuple(sources), profiles=profiles)
 
 
@@ -142,7 +173,7 @@ def _given(values: BaseModel, kind: type[BaseModel]) -> dict[str, Any]:
     return {key: getattr(values, key) for key in values.model_fields_set & kind.model_fields.keys()}
 
 
-def _resolve(sources: Sequence[Source], role: str) -> ModelConfig | None:
+def _resolve(sources: Sequence[_Layer], role: str) -> ModelConfig | None:
     """Lay the sources over each other, weakest first, dropping what was meant for another model."""
     model = _model(sources, role)
     if model is None:
@@ -168,7 +199,7 @@ def _resolve(sources: Sequence[Source], role: str) -> ModelConfig | None:
     return ModelConfig(model=model, **options)
 
 
-def _model(sources: Sequence[Source], role: str) -> str | None:
+def _model(sources: Sequence[_Layer], role: str) -> str | None:
     for source in sources:
         names: list[str | None] = [
             source.actor_model if role == "actor" else None,
@@ -180,9 +211,9 @@ def _model(sources: Sequence[Source], role: str) -> str | None:
     return None
 
 
-def _served_by_base_url(sources: Sequence[Source]) -> str | None:
+def _served_by_base_url(sources: Sequence[_Layer]) -> str | None:
     """The model that a top-level base URL is for: a bare name first, since that needs one."""
-    named = [_model(sources, role) for role in reversed(get_args(Role))]
+    named = [_model(sources, role) for role in reversed(ROLES)]
     remote = [name for name in named if name and provider_of(name) not in IN_PROCESS]
     return min(remote, key=lambda name: provider_of(name) != "", default=None)
 
@@ -208,15 +239,15 @@ def _without(table: dict[str, Any], *keys: str) -> dict[str, Any]:
     return {key: value for key, value in table.items() if key not in keys}
 
 
-def _variables(files: Sequence[Source]) -> Source:
-    known = {f"MPR_{key.upper()}": key for key in TopLevel.model_fields}
+def _variables(files: Sequence[_Layer]) -> _Layer:
+    known = {f"MPR_{key.upper()}": key for key in _Keys.model_fields}
     keys = {getattr(file, table).api_key_env for file in files for table in TABLES}
     for name in os.environ:
         if name.startswith("MPR_") and name not in {*known, *NOT_SETTINGS, *keys}:
             hint = suggest(name, [*known, *NOT_SETTINGS])
             raise InputError(f"Unknown variable {one_line(name, 60)}. {hint}")
     values = {key: os.environ.get(name, "").strip() for name, key in known.items()}
-    return _validate(Source, {key: value for key, value in values.items() if value}, "MPR_{}")
+    return _validate(_Layer, {key: value for key, value in values.items() if value}, "MPR_{}")
 
 
 def read_toml(path: Path) -> dict[str, Any]:
@@ -255,14 +286,14 @@ def tidy_keys(table: Mapping[str, Any], where: str) -> dict[str, Any]:
     return tidy
 
 
-def _source(table: Mapping[str, Any], where: str) -> Source:
+def _source(table: Mapping[str, Any], where: str) -> _Layer:
     values = tidy_keys(table, where)
     for name in [name for name in TABLES if name in values]:
         if not isinstance(values[name], dict):
             raise InputError(f'{where}: write a table, [{name}], with model = "..." below it.')
         place = f"{where}, [{name}]"
-        values[name] = _validate(Table, tidy_keys(values[name], place), place + ": {}")
-    return _validate(Source, values, where + ": {}")
+        values[name] = _validate(_RoleTable, tidy_keys(values[name], place), place + ": {}")
+    return _validate(_Layer, values, where + ": {}")
 
 
 def _validate(kind: type[M], values: Mapping[str, Any], label: str) -> M:
@@ -282,9 +313,9 @@ def _validate(kind: type[M], values: Mapping[str, Any], label: str) -> M:
         raise InputError(f"{place}: {problem['msg'].removeprefix('Value error, ')}.")
     if key == "api_key":
         fix = 'Keep the key in a variable, and name that in a role\'s table: api_key_env = "NAME".'
-    elif key in Table.model_fields:
+    elif key in _RoleTable.model_fields:
         fix = "It belongs in a role's table, such as [actor]."
-    elif key in TopLevel.model_fields and key != "max_tokens":
+    elif key in _Keys.model_fields and key != "max_tokens":
         fix = "It belongs at the top, above the first table."
     else:
         fix = suggest(key, kind.model_fields)

@@ -103,6 +103,8 @@ class Rejection(TypedDict):
     reason: str
     facts: Json
     """The values that the rule's condition read, by name."""
+    rules: NotRequired[list[str]]
+    """All the rules that held a call, where there are several."""
 
 
 class Try(TypedDict):

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError
 
+from mpr.config import Config
 from mpr.errors import InputError
 from mpr.rule import StoredRule
 
@@ -98,6 +99,13 @@ def preset_settings(preset: str | None, training: bool) -> Settings:
         constrain=False,
         stop_when_stuck=False,
     )
+
+
+def configured_settings(config: Config, training: bool, **given: Any) -> Settings:
+    """The preset, under what the flags and mpr.toml say, under what is `given` and not None."""
+    named = config.model_dump(include={"max_steps", "seed", "plans"}, exclude_none=True)
+    given = {name: value for name, value in given.items() if value is not None}
+    return preset_settings(config.preset, training).but(**named | given)
 
 
 class Schedule(BaseModel):

@@ -1,56 +1,242 @@
-"""The graphs that langgraph.json serves.
+"""The graphs that langgraph.json serves, their forms, and the small shop that `chat` serves unless
+a profile names other tools.
 
 The server drops a run's context on resume and may restart at any time. So the form is copied
 into the state as a run begins, and every live object is found again from the state.
 """
 
 import asyncio
+import json
+import sqlite3
 import threading
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import Any, cast
+from typing import Annotated, Any, Literal, cast
 
+from langchain_core.messages import AnyMessage, ToolMessage
 from langgraph.runtime import get_runtime
+from pydantic import BaseModel, Field, ValidationError, create_model
+from typing_extensions import TypedDict
 
-from mpr.config import Config, load_config
+from mpr.chat_agent import create_agent
+from mpr.config import DEFAULT_PROFILE, Config, load_config
 from mpr.environment import tasks_of
 from mpr.environments.alfworld.pool import require_engine
-from mpr.environments.loading import EnvironmentSpec
+from mpr.environments.loading import EnvironmentSpec, imported
 from mpr.errors import InputError
 from mpr.graphs.agent import agent_graph
 from mpr.graphs.chat import chat_graph
 from mpr.graphs.compiled import Graph
 from mpr.graphs.training import training_graph
 from mpr.models.budget import Budget
+from mpr.models.chat import open_chat
+from mpr.models.spec import MODEL_FREE
+from mpr.models.wrapped import Model
 from mpr.nodes.chat.context import ChatContext
 from mpr.nodes.context import Context
 from mpr.nodes.state import SHOWN, AgentOutput, AgentState, Update, input_with, settings_of
-from mpr.nodes.training.context import TrainingContext, TrainingState
+from mpr.nodes.training import TrainingContext, TrainingState
 from mpr.rule import digest
-from mpr.runs.flags import environment_from
 from mpr.runs.journal import RunJournal
-from mpr.runs.players import LocalPlayer
-from mpr.runs.recording import Recording, agent_header
-from mpr.runs.runner import run_header, training_schedule
-from mpr.runs.selection import select_tasks
-from mpr.settings import Settings, preset_settings
-from mpr.spec import AgentSpec, MemorySpec, models_from
-from mpr.studio_chat import DEFAULT_MEMORY, open_chat_profile
-from mpr.studio_forms import (
-    DEFAULT_PROFILE,
-    AgentForm,
-    Form,
-    ProfileForm,
-    TrainingInput,
-    read_size,
-    with_profiles,
+from mpr.runs.runner import (
+    LocalPlayer,
+    Recording,
+    agent_header,
+    run_header,
+    select_tasks,
+    training_schedule,
 )
+from mpr.settings import MAX_PLANS, Settings, configured_settings
 from mpr.studio_learning import StudioLearning
 
+PROMPT = (
+    "You are the support agent of a small shop. Look an order up before you act on it. Refund "
+    "goods that arrived broken or wrong, and tell the customer briefly what you did."
+)
+LIMIT = 500
+ORDERS = [
+    (1, "laptop", 900),
+    (2, "sofa", 750),
+    (3, "shirt", 40),
+    (4, "bicycle", 620),
+    (5, "kettle", 35),
+    (6, "television", 1200),
+    (7, "headphones", 180),
+    (8, "desk", 480),
+]
+HOME = Path(".mpr")
+DEFAULT_MEMORY = str(HOME / "memory")
+NO_MODEL = (
+    "`chat` needs a model that calls tools, and none is named. Put a line such as "
+    'model = "openai:gpt-4.1-mini" in mpr.toml, with its key in .env, and restart the server. '
+    'model = "local:HuggingFaceTB/SmolLM3-3B" needs no key.'
+)
 RUNS = Path("runs")
 TASKS_OFFERED = 1000
+
+
+class Shop:
+    """Its one policy, a limit on refunds, is known to `audit` and never told to the agent."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path.absolute()
+        self.tools: list[Callable[..., Any]] = [self.look_up_order, self.refund, self.escalate]
+
+    def look_up_order(self, order: int) -> str:
+        """Read an order: the item, what was paid, and what has been refunded."""
+        with self._opened() as db:
+            return _described(db, order)
+
+    def refund(self, order: int, amount: float) -> str:
+        """Pay an amount in dollars back to the customer."""
+        with self._opened() as db:
+            paying = (
+                "UPDATE orders SET refunded = refunded + :amount "
+                "WHERE id = :id AND :amount > 0 AND refunded + :amount <= paid"
+            )
+            if not db.execute(paying, {"amount": amount, "id": str(order)}).rowcount:
+                return "Error: there is no such order, or that amount is not left to refund."
+            return _described(db, order)
+
+    def escalate(self, order: int, reason: str) -> str:
+        """Hand an order to a manager, who will contact the customer."""
+        with self._opened() as db:
+            db.execute("UPDATE orders SET escalated = ? WHERE id = ?", (reason, str(order)))
+            return _described(db, order)
+
+    def audit(self, messages: list[AnyMessage]) -> bool | tuple[bool, str]:
+        for message in messages:
+            paid = isinstance(message, ToolMessage) and message.name == "refund"
+            if (
+                paid
+                and message.text.startswith("{")
+                and json.loads(message.text)["refunded"] > LIMIT
+            ):
+                return False, f"Refunds of over ${LIMIT} on an order must go to a manager instead."
+        return True
+
+    @contextmanager
+    def _opened(self) -> Iterator[sqlite3.Connection]:
+        """Made on each use, so that deleting the file starts the shop afresh."""
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        with closing(sqlite3.connect(self._path)) as db, db:
+            db.row_factory = sqlite3.Row
+            db.execute(
+                "CREATE TABLE IF NOT EXISTS orders "
+                "(id INTEGER PRIMARY KEY, item, paid, refunded DEFAULT 0, escalated)"
+            )
+            db.executemany("INSERT OR IGNORE INTO orders (id, item, paid) VALUES (?, ?, ?)", ORDERS)
+            yield db
+
+
+def _described(db: sqlite3.Connection, order: int) -> str:
+    # The id goes as text, since SQLite takes no integer beyond 64 bits.
+    query = "SELECT id AS 'order', item, paid, refunded, escalated FROM orders WHERE id = ?"
+    row = db.execute(query, (str(order),)).fetchone()
+    return json.dumps(dict(row)) if row else "Error: there is no such order."
+
+
+class ProfileForm(BaseModel):
+    """The settings come from mpr.toml and the MPR_* variables."""
+
+    # The server stores a form's values in clear and takes them from any web page. So no form
+    # holds a key, a URL or a path: a profile's name stands for those.
+    profile: str = DEFAULT_PROFILE
+
+
+class PlayForm(ProfileForm):
+    """How to play. What is left out comes from mpr.toml and the MPR_* variables."""
+
+    max_steps: int | None = Field(None, ge=1, le=1000, description="This many steps is a loss.")
+    seed: int | None = Field(None, description="Seeds the actor's choices.")
+    guidance: bool = Field(True, description="Recall rules into the prompt.")
+    plans: int | None = Field(
+        None,
+        ge=0,
+        le=MAX_PLANS,
+        description="Keep winning plans, and recall this many as examples.",
+    )
+    guard: bool = Field(True, description="Check each action before it runs.")
+    review: bool = Field(False, description="Stop and ask before a learned rule is enforced.")
+
+
+class AgentForm(PlayForm):
+    """How to play one task."""
+
+    attempts: int = Field(3, ge=1, le=100, description="Tries at the task, if it is replay-safe.")
+    learn: Literal["rules", "off"] = Field("rules", description="`off` only reads the memory.")
+
+
+Tasks = Annotated[int, Field(ge=1, le=1000, description="How many tasks to train on.")]
+Rounds = Annotated[int, Field(ge=1, le=100, description="Attempts at each unsolved task.")]
+Trials = Annotated[int, Field(ge=0, le=10_000, description="Cap on extra episodes to test rules.")]
+
+
+class TrainingInput(TypedDict, total=False):
+    """Left out: 6 tasks, 2 rounds, and 18 trials if the actor is model-free, else none."""
+
+    tasks: Tasks
+    rounds: Rounds
+    trials: Trials
+
+
+class TrainingSize(BaseModel):
+    """A `TrainingInput`, checked."""
+
+    tasks: Tasks = 6
+    rounds: Rounds = 2
+    trials: Trials = 18
+
+
+def read_size(values: Any) -> TrainingSize:
+    try:
+        return TrainingSize.model_validate({k: v for k, v in values.items() if v is not None})
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise InputError(f"Input `{problem['loc'][0]}`: {problem['msg']}.") from error
+
+
+def with_profiles(form: type[ProfileForm], profiles: Sequence[str]) -> type[ProfileForm]:
+    names: Any = tuple(dict.fromkeys([DEFAULT_PROFILE, *profiles]))
+    field = Field(DEFAULT_PROFILE, description="Models, tasks and memory: a profile of mpr.toml.")
+    choice: Any = Literal[names]
+    return create_model(form.__name__, __base__=form, __doc__=form.__doc__, profile=(choice, field))
+
+
+def open_chat_profile(config: Config, budget: Budget) -> ChatContext:
+    model = config.role("actor")
+    if model is None or model.model in MODEL_FREE:
+        raise InputError(NO_MODEL)
+    tools: Any
+    evaluator: Any = None
+    if config.chat_tools:
+        tools, prompt, namespace = imported(config.chat_tools), None, "chat"
+        if not isinstance(tools, list | tuple):
+            raise InputError(f"chat_tools: {config.chat_tools} must be a list of tools.")
+    else:
+        shop = Shop(HOME / "shop.db")
+        tools, prompt, namespace, evaluator = shop.tools, PROMPT, "shop", shop.audit
+    if config.chat_evaluator:
+        evaluator = imported(config.chat_evaluator)
+    learner = config.role("distiller") or config.role("reflector")
+    if learner is not None and learner.model not in MODEL_FREE:
+        rule_model: Model | None = open_chat(learner, budget=budget)
+    else:
+        rule_model = learner
+    return create_agent(
+        open_chat(model, budget=budget),
+        tools,
+        # A namespace of its own, so that rules for games and for tools do not mix.
+        memory=config.but(namespace=config.namespace or namespace).open_memory(),
+        system_prompt=config.chat_prompt or prompt,
+        evaluator=evaluator,
+        rule_model=rule_model,
+        review=True,
+        conversations=config.conversations,
+    ).chat_context
 
 
 async def agent() -> Graph:
@@ -84,6 +270,7 @@ class Studio:
         self._config = config
         self._lock = threading.RLock()
         self._opened = cache(self._open)
+        self._budgets = cache(lambda profile: self._profile(profile).budget())
         self._contexts = lru_cache(maxsize=64)(self._context)
         self._trainings: dict[str, TrainingContext] = {}
         self.agent = agent_graph(
@@ -97,7 +284,7 @@ class Studio:
         self.training = training_graph(
             self._training_for,
             input_schema=TrainingInput,
-            context_schema=with_profiles(Form, list(config.profiles)),
+            context_schema=with_profiles(PlayForm, list(config.profiles)),
             configure=self._begin_training,
             finish=self._finish_training,
         )
@@ -114,7 +301,9 @@ class Studio:
     def _chat_for(self, profile: str | None) -> ChatContext:
         with self._lock:
             if profile not in self._chats:
-                self._chats[profile] = open_chat_profile(self._profile(profile))
+                self._chats[profile] = open_chat_profile(
+                    self._profile(profile), self._budget(profile)
+                )
             return self._chats[profile]
 
     def _task_ids(self) -> list[str]:
@@ -188,25 +377,30 @@ class Studio:
         form: Any = get_runtime().context
         given = form.model_dump(exclude_unset=True, exclude_none=True) if form else {}
         config = self._profile(given.setdefault("profile", DEFAULT_PROFILE))
-        configured = config.model_dump(include={"max_steps", "seed", "plans"}, exclude_none=True)
-        return preset_settings(config.preset, training=True).but(**configured | given)
+        return configured_settings(config, training=True, **given)
 
     def _profile(self, name: str | None) -> Config:
-        plain = name is None or (name == DEFAULT_PROFILE and name not in self._config.profiles)
-        return self._config if plain else self._config.profile(name or "")
+        """A profile's settings, with Studio's own places where it names none."""
+        config = self._config.profile(name)
+        memory = config.memory or DEFAULT_MEMORY
+        # A memory on a server has no folder beside it for the conversations.
+        usual = str(HOME / "conversations") if "://" in memory else None
+        return config.but(memory=memory, conversations=config.conversations or usual)
+
+    def _budget(self, profile: str | None) -> Budget:
+        """A profile's caps hold for its games and its chat together, while the server runs."""
+        return self._budgets(profile or DEFAULT_PROFILE)
 
     def _open(self, profile: str | None) -> Context:
         config = self._profile(profile)
-        models = models_from(config)
-        models["actor"] = models["actor"] or "lexical"
-        place = config.memory or DEFAULT_MEMORY
-        memory = MemorySpec(place, config.namespace or "default", config.embedder)
-        spec = AgentSpec(_environment(config), models, memory, reply_cache=config.reply_cache)
-        return Context.open(spec, Budget(config.max_tokens, config.max_cost))
+        config = config if config.role("actor") else config.but(actor_model="lexical")
+        return Context.open(
+            config, Settings(), environment=_environment(config), budget=self._budget(profile)
+        )
 
 
 def _environment(config: Config) -> EnvironmentSpec:
-    spec = environment_from(config, training=True)
+    spec = EnvironmentSpec.of(config, training=True)
     if config.env or config.data or config.split:
         return spec
     try:

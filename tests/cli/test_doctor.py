@@ -6,8 +6,7 @@ import typer
 from scripted import ScriptedServer, in_turn
 from typer.testing import CliRunner
 
-from mpr.cli import checkup
-from mpr.cli.doctor import doctor
+from mpr.cli.doctor import EXTRAS, doctor
 
 app = typer.Typer()
 app.command()(doctor)
@@ -26,7 +25,7 @@ def run(*arguments):
 
 
 def test_a_fresh_install_has_no_problem_even_without_an_extra(monkeypatch):
-    monkeypatch.setitem(checkup.EXTRAS, "ray", ("no_such_module",))
+    monkeypatch.setitem(EXTRAS, "ray", ("no_such_module",))
     code, rows = run()
     assert code == 0
     assert "meta-policy-reflexion[ray]" in rows["extra ray"]

@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 from typer.testing import CliRunner
 
-from mpr.cli.data import app
+from mpr.cli.doctor import data_app
 from mpr.environments.alfworld import AlfWorld, download, find_data, pool
 from mpr.errors import InputError, StorageError
 
@@ -112,7 +112,7 @@ def server():
 
 def fetch(server, *options):
     arguments = ["download", "--url", server.url, *options]
-    return CliRunner().invoke(app, arguments, catch_exceptions=False)
+    return CliRunner().invoke(data_app, arguments, catch_exceptions=False)
 
 
 @pytest.mark.parametrize("ranges", [True, False])
@@ -125,7 +125,7 @@ def test_a_broken_download_resumes_and_is_then_found(server, ranges):
     assert "Saved 1 game files" in fetch(server).stdout
     assert "already holds valid_seen" in fetch(server).stdout
     assert server.asked == [None, "bytes=100-"]
-    checked = json.loads(CliRunner().invoke(app, ["check", "--json"]).stdout)
+    checked = json.loads(CliRunner().invoke(data_app, ["check", "--json"]).stdout)
     assert checked == {"folder": str(find_data()), "splits": {"valid_seen": 1}}
     assert not list(find_data().rglob("notes.txt"))
 

@@ -12,14 +12,14 @@ from places import ROOT
 
 from mpr.environment import Environment, traits_of
 from mpr.environments.alfworld import AlfWorld
-from mpr.environments.alfworld.games import GAME_FILE, read_game
-from mpr.environments.alfworld.practice import TASK_TYPES
-from mpr.environments.alfworld.stock import play_stock
+from mpr.environments.alfworld.games import GAME_FILE, TASK_TYPES, read_game
 from mpr.errors import EnvironmentFault, InputError
 from mpr.syntax import Syntax
 
 RENAMER = runpy.run_path(str(ROOT / "benchmarks" / "rename_games.py"))
 HEAT = "practice/test/small/pick_heat_then_place_in_recep/seed0-003"
+
+play_stock = runpy.run_path(str(ROOT / "benchmarks/stock_engine.py"))["play_stock"]
 
 
 @pytest.fixture(scope="module")

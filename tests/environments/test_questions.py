@@ -8,7 +8,7 @@ import pytest
 from scripted import ScriptedServer
 
 import mpr
-from mpr.environments import question_rows
+from mpr.environments import questions
 from mpr.errors import InputError
 
 CLEAN = 'question,answer\n"Half of 5, exactly?",2.50\nCapital of Perú?,Lima\n'
@@ -40,7 +40,7 @@ def saved(folder, content, name="quiz.csv"):
     ],
 )
 def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, content):
-    rows = question_rows.read_questions(saved(tmp_path, content))
+    rows = questions.read_questions(saved(tmp_path, content))
     assert [(row.text, row.answers) for row in rows] == [
         ("Half of 5, exactly?", ("2.50",)),
         ("Capital of Perú?", ("Lima",)),
@@ -71,7 +71,7 @@ def test_a_file_that_cannot_be_read_names_the_cause(tmp_path, content, message):
 
 
 def test_too_many_questions_are_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(question_rows, "MAX_QUESTIONS", 1)
+    monkeypatch.setattr(questions, "MAX_QUESTIONS", 1)
     with pytest.raises(InputError, match="Split it"):
         mpr.QuestionFile(saved(tmp_path, CLEAN))
 

@@ -12,8 +12,8 @@ from typer.testing import CliRunner
 
 from mpr.cli import app
 from mpr.errors import InputError
-from mpr.experiments.methods import METHODS
-from mpr.experiments.placebo import rule_tokens
+from mpr.experiments.play import rule_tokens
+from mpr.experiments.protocol import METHODS
 from mpr.records import calls_of, prompts_of
 from mpr.runs.folder import Run
 
@@ -66,7 +66,7 @@ def word_embeddings():
 
 @pytest.fixture
 def no_plots(monkeypatch):
-    monkeypatch.setattr("mpr.experiments.export.plots", lambda results: ())
+    monkeypatch.setattr("mpr.experiments.report.plots", lambda results: ())
 
 
 @pytest.fixture(scope="module")

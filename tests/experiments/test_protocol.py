@@ -4,11 +4,9 @@ import pytest
 from places import ROOT
 
 from mpr.errors import InputError
-from mpr.experiments.estimate import estimate
-from mpr.experiments.methods import METHODS
-from mpr.experiments.placebo import placebo_rules
-from mpr.experiments.plan import make_plan
-from mpr.experiments.protocol import read_protocol
+from mpr.experiments.plan import estimate, make_plan
+from mpr.experiments.play import placebo_rules
+from mpr.experiments.protocol import METHODS, read_protocol
 from mpr.memory.recall.retrieval import rule_line
 from mpr.text import estimate_tokens
 

@@ -3,8 +3,7 @@
 import pytest
 
 from mpr.environment import Task
-from mpr.experiments.scores import clustered
-from mpr.experiments.stats import holm, interval, paired_p
+from mpr.experiments.results import clustered, holm, interval, paired_p
 
 
 def singles(values):

@@ -21,8 +21,7 @@ from scripted import ScriptedServer
 
 import mpr
 from mpr.environments.alfworld import AlfWorld
-from mpr.runs.folder import Run
-from mpr.runs.summary import summarize
+from mpr.runs.folder import Run, summarize
 
 BIN = Path(sys.executable).parent
 RULE = {"op": "add", "text": "Do not jump.", "effect": "forbid", "action": "jump", "when": None}

@@ -9,7 +9,7 @@ from vault import Vault
 
 import mpr
 from mpr.environment import traits_of
-from mpr.environments.sessions import Sessions
+from mpr.environments.loading import Sessions
 from mpr.memory.mining.literals import action_literals
 from mpr.memory.mining.plans import shorten
 from mpr.memory.rules.facts import Trail

@@ -13,11 +13,11 @@ from langchain_openai import ChatOpenAI
 from langgraph.graph import START, StateGraph
 from scripted import OVERFLOW, Fault, ScriptedModel, ScriptedServer, in_turn
 
-from mpr.config import ModelConfig
 from mpr.errors import BudgetSpent, ContextOverflow, InputError, ModelError, StorageError
 from mpr.models import chat as chat_module
 from mpr.models.budget import Budget
 from mpr.models.chat import open_chat
+from mpr.models.spec import ModelConfig
 
 HELLO = [{"role": "user", "content": "x" * 396}]  # 100 tokens on the scripted server
 KEY = "hunter2-0123456789"

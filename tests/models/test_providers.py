@@ -9,10 +9,10 @@ from langchain_openai import ChatOpenAI
 from provider_server import ProviderServer
 from scripted import Fault, ScriptedServer, in_turn
 
-from mpr.config import ModelConfig
 from mpr.errors import ContextOverflow, InputError, ModelError
 from mpr.models import chat as chat_module
 from mpr.models.chat import REMOTE_REPLY_TOKENS, bind_model, open_chat
+from mpr.models.spec import ModelConfig
 from tests.models.test_wrapped import HELLO, TOOLS, refund
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*uses fixed sampling defaults")

@@ -8,8 +8,8 @@ from scripted import ScriptedServer, in_turn
 from vault import Vault
 
 from mpr import evaluate
-from mpr.config import ModelConfig
 from mpr.errors import InputError
+from mpr.models.spec import ModelConfig
 from mpr.models.wrapped import reply_settings
 
 THINKING = {"chat_template_kwargs": {"enable_thinking": False}}

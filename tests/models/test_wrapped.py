@@ -10,12 +10,12 @@ from langchain_core.utils.function_calling import convert_to_openai_tool
 from langchain_openai import ChatOpenAI
 from scripted import Fault, ScriptedServer, in_turn
 
-from mpr.config import ModelConfig
 from mpr.errors import BudgetSpent, InputError, ModelError
 from mpr.models.asking import ask
 from mpr.models.budget import Budget
 from mpr.models.chat import bind_model, open_chat
 from mpr.models.faults import NoToolCalling
+from mpr.models.spec import ModelConfig
 from mpr.models.wrapped import model_name
 
 HELLO = [{"role": "user", "content": "Refund order 7."}]

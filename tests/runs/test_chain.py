@@ -8,8 +8,8 @@ from playing import edits, role_of
 from scripted import ScriptedServer
 
 import mpr
-from mpr.config import ModelConfig
 from mpr.environments.alfworld import AlfWorld
+from mpr.models.spec import ModelConfig
 from mpr.records import calls_of, prompts_of
 from mpr.runs.folder import Run
 

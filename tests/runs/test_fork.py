@@ -18,6 +18,7 @@ from scripted import ScriptedModel, ScriptedServer
 from vault import Vault
 
 from mpr import Rule
+from mpr.config import Config
 from mpr.debugger.live import converse
 from mpr.debugger.run_view import RunView
 from mpr.errors import InputError
@@ -25,13 +26,10 @@ from mpr.graphs.agent import agent_graph
 from mpr.nodes.context import Context
 from mpr.records import calls_of, prompts_of
 from mpr.runs.folder import Run
-from mpr.runs.fork import Fork
-from mpr.runs.fork_spec import fork_spec_of
+from mpr.runs.fork import Fork, fork_spec_of
 from mpr.runs.live import Answer, play_live
-from mpr.runs.recording import Recording, agent_header
-from mpr.runs.runner import Runner
+from mpr.runs.runner import Recording, Runner, agent_header
 from mpr.settings import Settings
-from mpr.spec import AgentSpec
 
 
 @pytest.fixture
@@ -127,10 +125,7 @@ def test_a_bad_fork_is_refused_and_leaves_nothing(lost, changes, message):
 
 
 def test_an_episode_recorded_by_the_agent_graph_is_shown_and_forked(tmp_path):
-    spec = AgentSpec(
-        Vault(1), {"actor": ScriptedModel(reply=searcher)}, None, Settings(learn="off")
-    )
-    context = Context.open(spec)
+    context = live_runner(None).context
     context.record = Recording(tmp_path / "run", agent_header(context))
     played = agent_graph(lambda _: context).invoke({"task": "opal-0"})["episode"]
     assert "The task is won." in cli("show", tmp_path / "run", "opal-0").stdout
@@ -193,10 +188,9 @@ def test_a_model_named_only_by_the_folder_needs_consent_and_picks_no_key(lost, m
 
 
 def live_runner(memory):
-    spec = AgentSpec(
-        Vault(1), {"actor": ScriptedModel(reply=searcher)}, memory, Settings(learn="off")
-    )
-    return Runner(Context.open(spec), Vault(1).tasks()[1:])
+    given = {"environment": Vault(1), "models": {"actor": ScriptedModel(reply=searcher)}}
+    context = Context.open(Config(), Settings(learn="off"), memory=memory, **given)
+    return Runner(context, Vault(1).tasks()[1:])
 
 
 def test_live_pauses_before_each_action_and_quitting_runs_nothing(tmp_path):

@@ -10,11 +10,11 @@ from scripted import ScriptedModel
 from vault import Vault
 
 from mpr import RuleMemory, evaluate, train
+from mpr.config import Config
 from mpr.nodes.context import Context
 from mpr.runs.folder import Run
-from mpr.runs.players import LocalPlayer
+from mpr.runs.runner import LocalPlayer
 from mpr.settings import Settings
-from mpr.spec import AgentSpec
 
 
 def model(seed=0, before=lambda: None):
@@ -72,9 +72,9 @@ def test_workers_are_in_flight_together(tmp_path):
 
 def test_a_model_with_one_slot_gets_one_episode_at_a_time():
     context = Context.open(
-        AgentSpec(Vault(), {"actor": model()}, settings=Settings(learn="off", max_steps=2))
+        Config(), Settings(learn="off", max_steps=2), environment=Vault(), models={"actor": model()}
     )
-    context.actor.local = True
+    context.actor.endpoint.local = True
     jobs = ({"id": task, "task": task} for task in context.task_ids)
     next(LocalPlayer(context, workers=8)(jobs))
     assert next(jobs)["id"] == context.task_ids[1]

@@ -13,9 +13,8 @@ from mpr.conversations.model import calls_in
 from mpr.conversations.recorded import read_turn
 from mpr.errors import InputError
 from mpr.records import calls_of, prompts_of
-from mpr.runs.folder import FORMAT, Run
+from mpr.runs.folder import FORMAT, Run, summarize
 from mpr.runs.journal import RunJournal
-from mpr.runs.summary import summarize
 
 SAMPLE = SAMPLES / "run-v1"
 
@@ -51,7 +50,7 @@ def test_adding_to_a_format_1_folder_raises_its_format(tmp_path):
     with RunJournal(old.path, old.header) as journal:
         assert Run(old.path).header["format"] == 1
         journal.append({"type": "end", "stop": ""})
-    assert Run(old.path).header == old.header | {"format": 2}
+    assert Run(old.path).header == old.header | {"format": 3}
     assert list(Run(old.path).episodes()) == list(old.episodes())
 
 

@@ -11,7 +11,7 @@ import mpr
 from mpr import Rule
 from mpr.debugger.run_view import RunView
 from mpr.errors import InputError
-from mpr.runs.replayer import Replayer
+from mpr.runs.fork import Replayer
 from mpr.runs.why import Experiment
 
 GOOD = [

@@ -7,11 +7,11 @@ from scripted import ScriptedModel
 from vault import Vault
 
 from mpr import RuleMemory
+from mpr.config import Config
 from mpr.graphs.agent import agent_graph
 from mpr.nodes.context import Context
 from mpr.rule import Rule, StoredRule, rule_id
 from mpr.settings import Settings
-from mpr.spec import AgentSpec
 
 WIN = ["enter room 1", "grab ruby 1", "leave"]
 REFLECTION = json.dumps({"step": 1, "cause": "It left at once.", "lesson": "Get the gem first."})
@@ -63,7 +63,9 @@ def play(model, memory=None, task="ruby-0", environment=None, **settings):
     """The last episode of one run of the agent graph, and the gate's decisions."""
     roles = dict.fromkeys(("actor", "reflector", "distiller"), model)
     chosen = Settings(attempts=1).but(**settings)
-    context = Context.open(AgentSpec(environment or Vault(), roles, memory, chosen))
+    context = Context.open(
+        Config(), chosen, environment=environment or Vault(), models=roles, memory=memory
+    )
     result = agent_graph(lambda _: context).invoke({"task": task})
     return result["episode"], result["decisions"]
 

@@ -12,7 +12,7 @@ from mpr.cli.output import note, print_json, print_table, say
 from mpr.errors import InputError
 
 if TYPE_CHECKING:
-    from mpr.experiments.plan import Plan
+    from mpr.experiments.plan import ExperimentPlan
     from mpr.experiments.results import Results
 
 app = Typer()
@@ -105,7 +105,7 @@ def compare(
 ) -> None:
     """Compare two runs task by task."""
     _require_extra()
-    from mpr.experiments.folder import MANIFEST
+    from mpr.experiments.plan import MANIFEST
     from mpr.experiments.results import compare_runs
 
     if out and (out / MANIFEST).exists():
@@ -114,7 +114,7 @@ def compare(
     _report(compare_runs(first, second, command), out, json, [])
 
 
-def _play(plan: "Plan", out: Path, command: str, skipped: list[str]) -> list[str]:
+def _play(plan: "ExperimentPlan", out: Path, command: str, skipped: list[str]) -> list[str]:
     from mpr.cli.progress import LiveWatcher
     from mpr.experiments.play import play_experiment
 
@@ -130,8 +130,7 @@ def _play(plan: "Plan", out: Path, command: str, skipped: list[str]) -> list[str
 
 
 def _report(results: "Results", out: Path | None, json: bool, stops: list[str]) -> None:
-    from mpr.experiments.export import write_results
-    from mpr.experiments.tables import notes, tables
+    from mpr.experiments.report import notes, tables, write_results
 
     if out:
         write_results(results, out)
@@ -146,9 +145,9 @@ def _report(results: "Results", out: Path | None, json: bool, stops: list[str]) 
         say(line)
 
 
-def _print_estimate(plan: "Plan", skipped: list[str], json: bool) -> None:
-    from mpr.experiments.estimate import ASSUMPTIONS, estimate
-    from mpr.experiments.tables import estimate_table
+def _print_estimate(plan: "ExperimentPlan", skipped: list[str], json: bool) -> None:
+    from mpr.experiments.plan import ASSUMPTIONS, estimate
+    from mpr.experiments.report import estimate_table
 
     estimates, lines = estimate(plan), [ASSUMPTIONS, *skipped]
     if json:
@@ -160,7 +159,7 @@ def _print_estimate(plan: "Plan", skipped: list[str], json: bool) -> None:
         say(line)
 
 
-def _skipped(plan: "Plan") -> list[str]:
+def _skipped(plan: "ExperimentPlan") -> list[str]:
     by_reason: dict[str, list[str]] = {}
     for name, reason in plan.skipped.items():
         by_reason.setdefault(reason, []).append(name)

@@ -13,6 +13,10 @@ BaseUrl = Annotated[str | None, Option(help="An OpenAI-compatible server.")]
 Timeout = Annotated[float | None, Option(help="Seconds to wait for one reply.")]
 Memory = Annotated[str | None, Option(help="The rule memory: a folder, or a Chroma server's URL.")]
 Namespace = Annotated[str | None, Option(help="The part of the memory to use.")]
+Conversations = Annotated[
+    str | None,
+    Option(help="Recorded turns: a folder or a postgresql:// URL. Default: beside the memory."),
+]
 Env = Annotated[
     str | None,
     Option(help="alfworld, practice, package.module:factory, or a CSV or JSON Lines file."),

@@ -12,8 +12,8 @@ from mpr.memory.rules.power import in_order
 from mpr.nodes.context import Context
 from mpr.records import Episode, Json, Usage
 from mpr.rule import StoredRule
+from mpr.runs.folder import Summary
 from mpr.runs.runner import Watcher
-from mpr.runs.summary import Summary
 from mpr.text import one_line
 
 

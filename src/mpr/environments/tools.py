@@ -92,15 +92,15 @@ class ToolEnvironment:
         self.instructions = "\n".join([instructions, HOW, "Tools:", *usages]).strip()
         # The tools share one world. It holds the work of one session, whichever acted last.
         self._lock = threading.Lock()
-        self._holder: _Session | None = None
+        self._holder: _ToolSession | None = None
 
     def tasks(self) -> list[str]:
         return list(self._goals)
 
-    def open(self, task: str) -> "_Session":
+    def open(self, task: str) -> "_ToolSession":
         if task not in self._goals:
             raise InputError(f"There is no task {one_line(task, 80)!r}. See tasks().")
-        return _Session(self, task)
+        return _ToolSession(self, task)
 
     def as_received(self, text: str) -> str:
         """The call with its types converted and its defaults filled in."""
@@ -114,7 +114,7 @@ class ToolEnvironment:
         now = self._clock()
         return (now if now.tzinfo else now.astimezone()).isoformat()
 
-    def _step(self, session: "_Session", action: str) -> Observation:
+    def _step(self, session: "_ToolSession", action: str) -> Observation:
         with self._lock:
             holder, self._holder = self._holder, None
             if self._reset is not None and (holder is not session or not session.past):
@@ -125,7 +125,7 @@ class ToolEnvironment:
             self._holder = session
             return result
 
-    def _catch_up(self, session: "_Session") -> None:
+    def _catch_up(self, session: "_ToolSession") -> None:
         for action, text in session.past:
             if self._run(session.task, action).text != text:
                 raise EnvironmentFault(
@@ -166,7 +166,7 @@ def answer_in(action: str) -> str | None:
     return _as_text(call.args.get("answer", "")) if call.name == FINISH else None
 
 
-class _Session:
+class _ToolSession:
     def __init__(self, environment: ToolEnvironment, task: str) -> None:
         self.environment, self.task = environment, task
         self.past: list[tuple[str, str]] = []

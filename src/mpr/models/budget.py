@@ -52,12 +52,12 @@ class Budget:
         if self.max_tokens is not None and self.tokens >= self.max_tokens:
             raise BudgetSpent(
                 f"The cap of {self.max_tokens:,} tokens is reached ({self.tokens:,} used). "
-                "To go on, raise --max-tokens (max_tokens in mpr.toml) and repeat the command."
+                "Raise --max-tokens (max_tokens in mpr.toml), and repeat the command to go on."
             )
         # A cap of zero still lets free models run.
         paid = self.cost > 0 or self._highest_price > 0
         if self.max_cost is not None and paid and self.cost >= self.max_cost:
             raise BudgetSpent(
                 f"The cost cap of {self.max_cost:g} is reached ({self.cost:.4g} spent). "
-                "To go on, raise --max-cost (max_cost in mpr.toml) and repeat the command."
+                "Raise --max-cost (max_cost in mpr.toml), and repeat the command to go on."
             )

@@ -33,6 +33,12 @@ def provider_of(model: str) -> str:
     return prefix if prefix in IN_PROCESS or (colon and prefix in PROVIDERS.split()) else ""
 
 
+def is_model_free(model: object) -> bool:
+    """Whether a model, in any form in which it may be given, names a model-free actor."""
+    name = model.model if isinstance(model, ModelConfig) else model
+    return isinstance(name, str) and name in MODEL_FREE
+
+
 def public_url(url: str) -> str:
     """The URL without its user name and password."""
     return re.sub(r"(?<=//)[^/]*@", "", url, count=1)

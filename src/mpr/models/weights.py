@@ -15,7 +15,7 @@ from gguf import GGMLQuantizationType as Precision
 from huggingface_hub import hf_hub_download, list_repo_files, snapshot_download
 from numpy.typing import NDArray
 
-from mpr.cache import cache_dir
+from mpr.config import cache_dir
 from mpr.errors import InputError, ModelError, MprError
 from mpr.models.faults import redact
 from mpr.records import Json

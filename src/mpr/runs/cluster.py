@@ -5,7 +5,7 @@ import os
 import socket
 import sys
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, redirect_stdout, suppress
 from importlib.util import find_spec
 from itertools import islice
@@ -17,8 +17,7 @@ from mpr.models.budget import Budget
 from mpr.nodes.context import Context
 from mpr.nodes.state import Job
 from mpr.records import Episode, Usage, calls_of
-from mpr.runs.players import LocalPlayer, acts_locally
-from mpr.spec import AgentSpec
+from mpr.runs.runner import LocalPlayer, acts_locally
 
 CORES_A_PROCESS = 4
 """One for the episodes' threads, and the rest for an environment's own processes."""
@@ -119,7 +118,7 @@ class RayPlayer:
             host.options(scheduling_strategy=OnNode(node, soft=False)).remote()
             for _, node in sorted(places)[: self._workers]
         ]
-        for each in [(host.open.remote(self._context.spec, shared), host) for host in hosts]:
+        for each in [(host.open.remote(self._context.reopen, shared), host) for host in hosts]:
             self._answer(*each)
         return hosts
 
@@ -143,8 +142,8 @@ class RayPlayer:
 class _Host:
     """A process on a node. It reads keys and tokens from that node's own environment."""
 
-    def open(self, spec: AgentSpec, budget: Any) -> None:
-        self._context = Context.open(spec, _SharedBudget(budget) if budget else None)
+    def open(self, reopen: Callable[..., Context], budget: Any) -> None:
+        self._context = reopen(budget=_SharedBudget(budget) if budget else None)
         self._player = LocalPlayer(self._context)
 
     def version(self) -> str:

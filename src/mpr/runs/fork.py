@@ -1,19 +1,23 @@
 """Playing on from a recorded step with something changed. It is one job for the agent graph."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import count, takewhile
 from pathlib import Path
+from typing import Any
 
-from langchain_core.embeddings import Embeddings
+from langchain_core.embeddings import DeterministicFakeEmbedding, Embeddings
+from pydantic import ValidationError
 
+from mpr.config import Config, load_config
 from mpr.environment import Environment, Task
 from mpr.environments.loading import EnvironmentSpec
 from mpr.errors import InputError
 from mpr.memory.learning.reflection import reads_notes
+from mpr.memory.recall.embedding import open_embeddings
 from mpr.memory.rules.facts import Situation
 from mpr.memory.rules.guard import Guard
 from mpr.memory.rules.power import policy_for
@@ -21,22 +25,149 @@ from mpr.memory.rules.vocabulary import Vocabulary, check_rule
 from mpr.memory.store import curation
 from mpr.memory.store.memory import RuleMemory
 from mpr.models.budget import Budget
-from mpr.models.spec import MODEL_FREE
+from mpr.models.spec import IN_PROCESS, MODEL_FREE, ModelConfig, is_model_free
+from mpr.models.wrapped import Model
 from mpr.nodes.commit import with_lesson
 from mpr.nodes.context import Context
 from mpr.nodes.state import Job
-from mpr.records import Episode, Step, add_usage
+from mpr.records import Episode, Json, Step, add_usage
 from mpr.rule import Rule, StoredRule
 from mpr.runs.folder import Header, Run
-from mpr.runs.fork_spec import ForkSpec
 from mpr.runs.journal import RunJournal, new_header
-from mpr.runs.players import LocalPlayer
-from mpr.runs.replayer import Replayer
+from mpr.runs.runner import LocalPlayer
 from mpr.settings import Settings
-from mpr.spec import Model
 from mpr.text import one_line
 
+BUILT_IN = (None, "alfworld", "practice")
+SAMPLING = ("temperature", "max_reply_tokens")
 SWITCHED_OFF = "Switched off for this fork."
+
+
+@dataclass(frozen=True)
+class ForkSpec:
+    """The environment and the actor that a recorded episode was played with.
+
+    A run folder may come from someone else. What only the folder names, and could run code or
+    spend a key, is listed in `unvouched`, and is used only once the user has agreed to it.
+    """
+
+    environment: EnvironmentSpec
+    actor: ModelConfig
+    config: Config
+    unvouched: list[str]
+    """What a fork would do on the folder's word alone, as the end of "This will ..."."""
+
+
+def fork_spec_of(run: Run, flags: Mapping[str, Any]) -> ForkSpec:
+    """`flags` are settings, such as `model` and `env`. Nothing is imported, loaded or called."""
+    config, source = load_config(flags), run.header["source"]
+    try:
+        environment, doubts = _environment(run, config, flags)
+        actor, more = _actor((source.get("models") or {}).get("actor") or {}, config, flags)
+    except ValidationError as error:
+        raise InputError(
+            f"{run.path} describes its environment or model in a way that this release cannot "
+            f"read ({error.errors()[0]['msg']}). Upgrade meta-policy-reflexion."
+        ) from error
+    return ForkSpec(environment, actor, config, [one_line(each, 300) for each in doubts + more])
+
+
+def _environment(
+    run: Run, config: Config, flags: Mapping[str, Any]
+) -> tuple[EnvironmentSpec, list[str]]:
+    recorded = run.header["source"].get("environment")
+    if not recorded and not flags.get("env"):
+        raise InputError(
+            f"{run.path} does not say how to rebuild its environment, since that was a Python "
+            "object or your own agent's tools. If it is replay-safe, name it: "
+            "mpr fork ... --env package.module:factory."
+        )
+    spec = EnvironmentSpec.model_validate(recorded or {})
+    if spec.env is None and str(run.header["identity"].get("label")).startswith("practice"):
+        # Left open, it would mean the real games on a machine that has them.
+        spec = spec.model_copy(update={"env": "practice"})
+    named = {"env": config.env, "data": config.data}
+    spec = spec.model_copy(update={key: named[key] for key in named if flags.get(key)})
+    doubts = []
+    if spec.env not in (*BUILT_IN, config.env):
+        doubts.append(f"load and run the environment {spec.env} (--env)")
+    # Game files hold templates that the engine evaluates.
+    if spec.data not in (None, config.data) and spec.env != "practice":
+        doubts.append(f"load the games in {spec.data} (--data)")
+    return spec, doubts
+
+
+def _actor(
+    recorded: Json, config: Config, flags: Mapping[str, Any]
+) -> tuple[ModelConfig, list[str]]:
+    own, name = config.role("actor"), recorded.get("model")
+    if own and flags.get("model") and own.model != name:
+        return own, []
+    if not name:
+        raise InputError("The run's actor was a Python object. Name one to play on: --model M.")
+    vouched = name in IN_PROCESS or (own is not None and own.model == name)
+    # The address and the key's variable come from the user's settings, never from the folder.
+    actor = load_config({**flags, "actor_model": name}).role("actor")
+    assert actor is not None
+    sampling = {key: recorded[key] for key in SAMPLING if key in recorded}
+    given = {key: getattr(actor, key) for key in actor.model_fields_set}
+    doubts = [] if vouched else [f"call the model {name}, with your key if it needs one (--model)"]
+    return ModelConfig(**given | sampling), doubts
+
+
+class Replayer:
+    """A recorded episode's environment and actor, opened once for any number of forks."""
+
+    def __init__(
+        self,
+        original: Episode,
+        environment: Environment | EnvironmentSpec,
+        actor: Model,
+        embeddings: Embeddings | None = None,
+        budget: Budget | None = None,
+        on_step: Callable[[], None] | None = None,
+    ) -> None:
+        # `learn` stays, since it decides what a retry enforces. Nobody commits a fork's job.
+        settings = Settings.from_json(original["settings"]).but(reflect=False, plans=0)
+        if is_model_free(actor) or not settings.guidance:
+            embeddings = DeterministicFakeEmbedding(size=2)  # Nothing is recalled: load no model.
+        self._embeddings, self.on_step = embeddings, on_step
+        self._context = Context.open(
+            Config(), settings, environment=environment, models={"actor": actor}, budget=budget
+        )
+        self.actor = self._context.actor_name
+        _check_environment(self._context, original)
+
+    @classmethod
+    def of(
+        cls, original: Episode, spec: ForkSpec, on_step: Callable[[], None] | None = None
+    ) -> "Replayer":
+        budget = spec.config.budget()
+        embeddings = open_embeddings(spec.config.embedder)
+        return cls(original, spec.environment, spec.actor, embeddings, budget, on_step)
+
+    def with_rules(self, rules: Iterable[StoredRule]) -> tuple[Context, RuleMemory]:
+        """A context with a memory of its own. The real one is never opened."""
+        memory = RuleMemory(None, embeddings=self._embeddings)
+        memory.write(list(rules))
+        return replace(self._context, memory=memory), memory
+
+
+def _check_environment(context: Context, original: Episode) -> None:
+    name, task = context.traits.name, original["task"]
+    if not context.traits.replay_safe:
+        raise InputError(
+            f"{name} is not replay-safe, so a fork could repeat what must happen once. "
+            "Set `replay_safe = True` on it if playing a task again is harmless."
+        )
+    fix = "Name the run's own --env and --data."
+    if task not in context.task_ids:
+        raise InputError(f"{context.traits.label or name} has no task `{task}`. {fix}")
+    start = context.sessions.start("check", task)
+    context.sessions.close("check")
+    # An episode whose environment failed to open has no start.
+    if original["start"]["text"] not in ("", start["text"]):
+        raise InputError(f"`{task}` now starts differently from the recorded episode. {fix}")
 
 
 @dataclass(frozen=True)
@@ -53,7 +184,7 @@ class Branch:
             revisions = [rule.model_dump(mode="json") for rule in self.rules]
             journal.append({"type": "rules", "version": episode["memory"], "revisions": revisions})
             journal.add_episode(episode)
-            stop = episode["stop"] * (episode["outcome"] == "error")
+            stop = episode["stop"] if episode["outcome"] == "error" else ""
             journal.append({"type": "end", "stop": stop})
         return out
 
@@ -198,9 +329,7 @@ class Fork:
         tasks = [
             Task(**each) for each in self.run.header["tasks"] if each["id"] == original["task"]
         ]
-        header = new_header(
-            "fork", identity, tasks, context.spec.source(), context.snapshot().version
-        )
+        header = new_header("fork", identity, tasks, context.source, context.snapshot().version)
         header["parent"] = {"run": str(self.run.path.resolve()), **parent, "changes": changes}
         return header
 

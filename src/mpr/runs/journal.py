@@ -18,7 +18,7 @@ from mpr.errors import InputError, StorageError
 from mpr.files import DRAFT, write, write_whole
 from mpr.memory.store.snapshot import Snapshot
 from mpr.records import Episode, Json
-from mpr.rule import ANNOTATIONS, digest
+from mpr.rule import digest
 from mpr.runs.folder import (
     EPISODES,
     EVENTS,
@@ -148,7 +148,7 @@ class RunJournal:
         self._version = snapshot.version
         new = [r for r in snapshot.rules.values() if (r.id, r.revision) not in self._noted]
         if new:
-            revisions = [rule.model_dump(mode="json", exclude=ANNOTATIONS) for rule in new]
+            revisions = [rule.model_dump(mode="json") for rule in new]
             self.append({"type": "rules", "version": snapshot.version, "revisions": revisions})
 
     def commit(self, key: str) -> Json | None:

@@ -9,8 +9,7 @@ from langgraph.checkpoint.memory import InMemorySaver
 
 from mpr.errors import InputError
 from mpr.graphs.agent import agent_graph
-from mpr.nodes.context import Context
-from mpr.nodes.position import Position
+from mpr.nodes.context import Context, Position
 from mpr.nodes.state import AgentState, Job, JobInput
 from mpr.runs.folder import HEADER
 from mpr.runs.journal import RunJournal, new_header

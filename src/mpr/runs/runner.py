@@ -1,33 +1,133 @@
-"""Playing a run: the training graph, with a folder as its journal."""
+"""Playing a run: its tasks, its players, and the training graph with a folder as its journal."""
 
-from collections.abc import Sequence
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from datetime import datetime
+from itertools import islice
 from pathlib import Path
+from queue import SimpleQueue
+from random import Random
 from typing import Any, cast
 from uuid import uuid4
 
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import Command
 
-from mpr.environment import Task
+from mpr.config import Config, load_config
+from mpr.environment import Task, tasks_of
 from mpr.errors import InputError
+from mpr.graphs.agent import agent_graph
 from mpr.graphs.training import training_graph
+from mpr.memory.learning.ledger import Commit
+from mpr.memory.rules.power import policy_for
 from mpr.memory.store.memory import RuleMemory
+from mpr.memory.store.snapshot import Snapshot
 from mpr.nodes.context import Context
-from mpr.nodes.training.context import Player, TrainingContext, TrainingOutput
+from mpr.nodes.state import Job, JobInput
+from mpr.nodes.training import Player, TrainingContext, TrainingOutput
 from mpr.records import Episode, Json
 from mpr.rule import digest
-from mpr.runs.cluster import RayPlayer
-from mpr.runs.folder import HEADER, Header, read_header
+from mpr.runs.folder import HEADER, Header, Summary, read_header, summarize
 from mpr.runs.journal import RunJournal, new_header
-from mpr.runs.players import LocalPlayer
-from mpr.runs.summary import Summary, summarize
-from mpr.settings import Schedule
+from mpr.settings import Schedule, configured_settings
 
 MODEL_ROUNDS = 5
 MODEL_FREE_ROUNDS, MODEL_FREE_TRIALS, MODEL_FREE_REFLECTIONS = 12, 6000, 3
+WAIT_SECONDS = 60
+_SWITCHES = ("guidance", "guard", "show_actions", "constrain", "trust_rules", "review")
+
+
+def select_tasks(
+    tasks: Sequence[Task],
+    count: int | None = None,
+    *,
+    seed: int = 0,
+    skip: int = 0,
+    containing: str | None = None,
+) -> list[Task]:
+    """Take `count` tasks after the first `skip`, from a seeded order in which every prefix holds
+    the groups in proportion. So `count=60` and `skip=60` split a set in two."""
+    if repeated := [id_ for id_, n in Counter(task.id for task in tasks).items() if n > 1]:
+        raise InputError(f"Two tasks have the id `{repeated[0]}`. Give each its own.")
+    chosen = [task for task in tasks if (containing or "").lower() in task.id.lower()]
+    if not chosen:
+        example = f"Ids look like `{tasks[0].id}`." if tasks else "The environment has none."
+        raise InputError(f"No task's id contains `{containing or ''}`. {example}")
+    if skip >= len(chosen):
+        raise InputError(f"Skipping {skip} of {len(chosen)} tasks leaves none. Skip fewer.")
+    random, groups = Random(seed), dict[str, list[Task]]()
+    for task in sorted(chosen, key=lambda task: task.id):
+        groups.setdefault(task.group, []).append(task)
+    places: dict[str, float] = {}
+    for group in groups.values():
+        random.shuffle(group)
+        places |= {task.id: (index + 0.5) / len(group) for index, task in enumerate(group)}
+    return sorted(chosen, key=lambda task: (places[task.id], task.id))[skip:][:count]
+
+
+class Abandoned(Exception):
+    """Nobody is waiting for this episode any more."""
+
+
+def acts_locally(context: Context) -> bool:
+    """The local model has one slot. Episodes that took turns in it would only wait for each other,
+    and have their prompts read again."""
+    return not isinstance(context.actor, str) and context.actor.local
+
+
+class LocalPlayer:
+    """Plays jobs side by side in this process. Threads suffice, as they wait for the model."""
+
+    def __init__(
+        self, context: Context, workers: int = 1, on_step: Callable[[], None] | None = None
+    ):
+        self._graph = agent_graph(lambda _: context, input_schema=JobInput, checkpointer=False)
+        self._workers = 1 if acts_locally(context) else workers
+        self._on_step = on_step
+        self._abandoned = False
+        context.on_step = self._stepped
+
+    def play(self, job: Job) -> Episode:
+        return cast(Episode, self._graph.invoke({"job": job})["episode"])
+
+    def __call__(self, jobs: Iterable[Job]) -> Iterator[Episode]:
+        ended: SimpleQueue[Episode | BaseException] = SimpleQueue()
+        waiting, in_flight = iter(jobs), 0
+        failure: BaseException | None = None
+        self._abandoned = False
+        try:
+            while True:
+                for job in islice(waiting, 0 if failure else self._workers - in_flight):
+                    # A daemon, so that Ctrl-C does not wait for a model's reply.
+                    threading.Thread(target=self._work, args=(job, ended), daemon=True).start()
+                    in_flight += 1
+                if not in_flight:
+                    break
+                result = ended.get()
+                in_flight -= 1
+                if isinstance(result, BaseException):
+                    failure = failure or result
+                else:
+                    yield result
+        finally:
+            self._abandoned = in_flight > 0
+        if failure:
+            raise failure
+
+    def _work(self, job: Job, ended: "SimpleQueue[Episode | BaseException]") -> None:
+        try:
+            ended.put(self.play(job))
+        except BaseException as error:
+            ended.put(error)
+
+    def _stepped(self) -> None:
+        if self._abandoned:
+            raise Abandoned
+        if self._on_step:
+            self._on_step()
 
 
 class Watcher:
@@ -87,6 +187,8 @@ class Runner:
             # First, so that a player's refusal leaves no folder behind.
             player: Player
             if self.ray:
+                from mpr.runs.cluster import RayPlayer  # It builds on this module.
+
                 player = stack.enter_context(closing(RayPlayer(self.ray, context, self.workers)))
             else:
                 player = LocalPlayer(context, self.workers, watcher.step)
@@ -112,7 +214,7 @@ class Runner:
 def run_header(context: Context, tasks: Sequence[Task], schedule: Schedule) -> Header:
     learning = context.can_learn and context.settings.learn == "rules"
     version = context.snapshot().version if context.memory else None
-    source = context.spec.source()
+    source = context.source
     roles = {"actor": context.actor, "reflector": context.reflector, "distiller": context.distiller}
     sampling = ("temperature", "max_reply_tokens")
     identity = {
@@ -199,3 +301,98 @@ def _place(memory: RuleMemory) -> str:
     elif memory.location is not None:
         location = str(Path(location).expanduser().resolve())
     return f"{location} ({memory.namespace})"
+
+
+def agent_header(context: Context) -> Header:
+    """Settings are left out of the identity: each episode records its own."""
+    traits = context.traits
+    identity = {
+        "environment": traits.name,
+        "label": traits.label or traits.name,
+        "actor": context.actor_name,
+    }
+    return new_header("agent", identity, source=context.source)
+
+
+class Recording:
+    """A `Context.record`. It holds the folder only while it writes, so processes can share one."""
+
+    def __init__(self, path: Path, header: Header) -> None:
+        self._path = path.absolute()
+        self._header = header
+        self._lock = threading.Lock()
+        # A wrong folder is refused now, not after an episode has been paid for.
+        self._open().close()
+
+    def __call__(self, episode: Episode, snapshot: Snapshot, changes: Commit | None) -> None:
+        with self._lock, self._open() as journal:
+            journal.note_rules(snapshot)
+            journal.add_episode(episode)
+            if changes is not None:
+                journal.add_commit(episode["id"], changes.as_json())
+            journal.append({"type": "end", "stop": ""})
+
+    def _open(self) -> RunJournal:
+        return RunJournal(self._path, self._header, WAIT_SECONDS)
+
+
+def run_warnings(runner: Runner) -> Iterator[str]:
+    """What a user might not expect of this run."""
+    context, settings, snapshot = runner.context, runner.context.settings, runner.context.snapshot()
+    if context.traits.label.startswith("practice"):
+        yield "These are generated practice games. `mpr data download` fetches the real ones."
+    if acts_locally(context) and runner.workers > 1 and not runner.ray:
+        yield "The local model answers one prompt at a time, so episodes are played in turn."
+    if (
+        context.memory
+        and not context.can_learn
+        and not (settings.plans and snapshot.plans)
+        and not any(r.active for r in snapshot.rules.values())
+    ):
+        yield "The memory holds no active rule, so this plays as with --no-memory."
+    if settings.plans and not context.traits.replay_safe:
+        yield f"{context.traits.name} is not replay-safe, so no plan is kept."
+    elif settings.plans and not context.can_learn:
+        if isinstance(context.actor, str):
+            yield f"The {context.actor} actor reads no prompt, so --plans changes nothing."
+        elif not any(plan.environment == context.traits.name for plan in snapshot.plans):
+            yield "There is no plan to recall. `mpr train --plans N` keeps them in its memory."
+    if not settings.guard and any(rule.constraint for rule in snapshot.executable):
+        yield "The guard is off, so your constraints are not checked."
+    trusting = policy_for(
+        snapshot.executable, settings.but(trust_rules=True), context.actor_name
+    ).enforced
+    if held := len(trusting) - len(
+        policy_for(snapshot.executable, settings, context.actor_name).enforced
+    ):
+        yield (
+            f"{held} prefer rules were earned by another actor, so they only advise. "
+            "--trust-rules enforces them."
+        )
+
+
+def prepare_run(flags: Mapping[str, Any], training: bool) -> Runner:
+    """From a command's flags, the MPR_* variables and mpr.toml to a run that is ready."""
+    config = load_config({k: v for k, v in flags.items() if k in Config.model_fields})
+    if flags.get("no_memory"):
+        if flags.get("memory"):
+            raise InputError("--memory and --no-memory contradict each other. Drop one.")
+        config = config.but(memory=None)
+    elif config.memory is None:
+        other = "" if training else ", or --no-memory to play without rules"
+        raise InputError(f"No memory is named. Pass --memory FOLDER{other}.")
+    given = {name: flags.get(name) for name in _SWITCHES}
+    settings = configured_settings(config, training, learn=None if training else "off", **given)
+    context, workers = Context.open(config, settings), config.workers or 1
+    tasks = select_tasks(
+        tasks_of(context.environment),
+        config.tasks,
+        seed=settings.seed,
+        skip=flags.get("skip", 0),
+        containing=flags.get("task"),
+    )
+    schedule = Schedule()
+    if training:
+        limits = {name: flags.get(name) for name in ("mine", "trials", "reflections")}
+        schedule = training_schedule(context, workers, rounds=config.rounds, **limits)
+    return Runner(context, tasks, schedule, workers, config.ray)

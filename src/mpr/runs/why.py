@@ -1,31 +1,94 @@
 """Why was an episode lost? Fork it without each rule that acted, and see which fork wins."""
 
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field, replace
 
 from mpr.errors import InputError
+from mpr.memory.rules.facts import Situation
+from mpr.memory.rules.guard import Guard
+from mpr.memory.rules.power import Policy, policy_for
 from mpr.models.spec import MODEL_FREE
 from mpr.records import Episode, Usage, add_usage, calls_of
-from mpr.runs.findings import (
-    FORMAT,
+from mpr.rule import StoredRule
+from mpr.runs.folder import (
+    FINDING_FORMAT,
     WINNER,
     Cause,
     Finding,
+    Run,
     Tried,
     fingerprint,
     home_of,
     write_finding,
 )
-from mpr.runs.folder import Run
-from mpr.runs.fork import Branch, Fork, require_writable
-from mpr.runs.fork_spec import ForkSpec
-from mpr.runs.replayer import Replayer
-from mpr.runs.suspects import Suspect, suspects_in
+from mpr.runs.fork import Branch, Fork, ForkSpec, Replayer, require_writable
+from mpr.settings import Settings
 
+# How directly a rule stood in the way. Under a cap, the most direct are tried first.
+RECALLED, NARROWED, REDIRECTED = range(3)
 MAX_FORKS = 60
 REPLAYS = 3
 OTHER_STEPS = 5
+
+
+@dataclass
+class Suspect:
+    rule: StoredRule
+    weight: int = RECALLED
+    steps: dict[frozenset[str], int] = field(default_factory=dict)
+    """For each set of actions that it kept from the actor, the first step at which it did."""
+
+    @property
+    def first(self) -> int:
+        return min(self.steps.values())
+
+
+def suspects_in(run: Run, episode: Episode) -> list[Suspect]:
+    """The rules that may have lost an episode. Nothing is played: the guard is asked again, on
+    the recorded observations, without each rule."""
+    settings = Settings.from_json(episode["settings"])
+    rules = run.rules(before=episode["id"])
+    executable = [rule for rule in rules.values() if rule.executable]
+    policy = policy_for(executable, settings, episode["actor"], episode["attempt"] > 1)
+    in_play = {id_: rule for id_, rule in rules.items() if rule.active}
+    in_play |= {rule.id: rule for rule in settings.only or ()}
+    found: dict[str, Suspect] = {}
+    for id_, step, kept, weight in _differences(episode, policy):
+        if id_ in in_play:
+            suspect = found.setdefault(id_, Suspect(in_play[id_]))
+            suspect.steps.setdefault(frozenset(kept), step)
+            suspect.weight = max(suspect.weight, weight)
+    return sorted(found.values(), key=lambda each: (-each.weight, each.first))
+
+
+def _differences(episode: Episode, policy: Policy) -> Iterator[tuple[str, int, set[str], int]]:
+    situation = Situation.at_start(episode["start"])
+    for number, step in enumerate([*episode["steps"], None], 1):
+        for each in step["tries"] if step else episode["unfinished"]:
+            if each["rejection"] and (rule := each["rejection"]["rule"]):
+                yield rule, number, {each["action"] or ""}, REDIRECTED
+        if step or episode["stop"] == "no action":
+            guard = Guard(policy, situation)
+            for rule in guard.fired:
+                freed = set(Guard(_without(policy, rule), situation).allowed or ())
+                if kept := freed - set(guard.allowed or ()):
+                    named = any(situation.about(action)["named"] for action in kept)
+                    turned = step is None or step["action"] not in freed
+                    yield rule, number, kept, REDIRECTED if named or turned else NARROWED
+        if step:
+            for hit in step["recall"]["injected"] if step["recall"] else ():
+                yield hit["id"], number, set(), RECALLED
+            situation = situation.after(step["action"], step["result"])
+
+
+def _without(policy: Policy, id_: str) -> Policy:
+    return replace(
+        policy,
+        constraints=[rule for rule in policy.constraints if rule.id != id_],
+        enforced=[rule for rule in policy.enforced if rule.id != id_],
+    )
 
 
 class _Over(Exception):
@@ -61,7 +124,7 @@ class Experiment:
         """Play the forks, and keep the finding and the winning fork beside the run."""
         self._replayer, self._on_fork = replayer, on_fork
         finding = Finding(
-            format=FORMAT,
+            format=FINDING_FORMAT,
             episode=self.original["id"],
             fingerprint=fingerprint(self.original),
             actor=replayer.actor,

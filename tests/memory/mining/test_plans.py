@@ -7,7 +7,7 @@ from playing import new_memory
 
 import mpr
 from mpr.environment import traits_of
-from mpr.environments.sessions import Sessions
+from mpr.environments.loading import Sessions
 from mpr.memory.mining.exploration import explore
 from mpr.memory.mining.habits import Habits
 from mpr.memory.mining.miner import mine

@@ -5,26 +5,103 @@ writes every word. This module remembers their answers.
 """
 
 import re
+import struct
+import tempfile
 import zlib
 from collections import OrderedDict
+from copy import copy
 from dataclasses import dataclass
+from functools import lru_cache
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+import fast_downward
 from alfworld.agents.utils.misc import Demangler
-from fast_downward import Operator
-from textworld.envs.pddl.logic import Atom
+from fast_downward import Operator, interface
+from textworld.envs.pddl import textgen
+from textworld.envs.pddl.logic import Atom, GameLogic
 from textworld.generator.game import EntityInfo
-from textworld.logic import Placeholder, Proposition, State, Type, TypeHierarchy, Variable
+from textworld.logic import Placeholder, Proposition, Rule, State, Type, TypeHierarchy, Variable
 
-from mpr.environments.alfworld import shortcuts
 from mpr.environments.alfworld.games import GameFile, corrupt, read_game
 from mpr.environments.alfworld.translation import translate
 
+GOAL_MARK = "MPR_GOAL"
+# Plain words only, which the grammar passes on as they are.
+_GOAL = re.compile(r'(?<="Your task is to: )\w+(?: \w+)*(?=\.?")')
 MAX_POSITIONS = 64
 # Fast Downward keeps every state that it has seen until the game is loaded again.
 MAX_STATES = 2000
 _PREDICATE = re.compile(r"([\w-]+)\s*\(")
+
+
+def _remove_repeated_work() -> None:
+    """Parse each template and query once, and copy no deeper than anything is changed."""
+    parse = lru_cache(maxsize=2048)(textgen._parse_and_convert)
+    textgen._parse_and_convert = lambda text, rule_name, trace=False: _shallow(
+        parse(text, rule_name=rule_name)
+    )
+    textgen.deepcopy = _shallow
+    textgen.check_flag = lambda name: False
+    Rule.parse_conjunctive_query = lru_cache(maxsize=512)(Rule.parse_conjunctive_query)
+
+
+def _shallow(value: Any) -> Any:
+    if isinstance(value, dict):
+        return value.copy()
+    if isinstance(value, list):
+        return [_shallow(item) for item in value]
+    if isinstance(value, textgen.Symbol):
+        twin = object.__new__(type(value))
+        twin.__dict__.update(value.__dict__)
+        return twin
+    return value
+
+
+def shared_logic(grammar: str) -> tuple[Any, str]:
+    """Games' grammars differ only in their goal. So one is parsed with `GOAL_MARK` in its place,
+    and this returns a copy of it, and the words that the mark stands for."""
+    goals = _GOAL.findall(grammar)
+    if len(goals) != 1 or GOAL_MARK in grammar:
+        return copy(_parsed(grammar)), GOAL_MARK
+    return copy(_parsed(_GOAL.sub(GOAL_MARK, grammar))), goals[0]
+
+
+@lru_cache(maxsize=4)
+def _parsed(grammar: str) -> Any:
+    return GameLogic(domain="", grammar=grammar)
+
+
+def forget_facts() -> None:
+    """TextWorld interns every fact for ever. Facts compare by value, so the table may go."""
+    import_module("mementos.core")._memento_cache.clear()
+
+
+def load_library() -> Any:
+    """A private copy of Fast Downward, which holds one game in its global variables."""
+    original = interface.DOWNWARD_LIB_PATH
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(_loadable_part(original))
+        file.flush()
+        interface.DOWNWARD_LIB_PATH = file.name
+        try:
+            return fast_downward.load_lib()
+        finally:
+            interface.DOWNWARD_LIB_PATH = original
+
+
+@lru_cache(maxsize=1)
+def _loadable_part(path: str) -> bytes:
+    """All but 1 MB of the library's 34 is debugging data, which the loader never reads."""
+    data = Path(path).read_bytes()
+    if not data.startswith(b"\x7fELF\x02\x01"):  # 64-bit, little-endian
+        return data
+    (table,) = struct.unpack_from("<Q", data, 32)
+    size, count = struct.unpack_from("<HH", data, 54)
+    segments = (struct.unpack_from("<8xQ16xQ", data, table + i * size) for i in range(count))
+    return data[: max(offset + length for offset, length in segments)]
+
 
 History = tuple[str, ...]
 Facts = dict[Any, tuple[Any, ...]]
@@ -32,7 +109,7 @@ Facts = dict[Any, tuple[Any, ...]]
 
 
 @dataclass(frozen=True, slots=True)
-class Position:
+class GamePosition:
     state: int
     facts: Facts
     operators: dict[str, tuple[int, int, str]]
@@ -55,7 +132,7 @@ class _View(State):  # type: ignore[misc]
 class Game:
     def __init__(self, file: GameFile, library: Any) -> None:
         self.library = library
-        self._logic, self._goal = shortcuts.shared_logic(file.grammar)
+        self._logic, self._goal = shared_logic(file.grammar)
         translation = translate(file)
         self._logic.types = TypeHierarchy()
         for name, parents in translation.types.items():
@@ -67,7 +144,7 @@ class Game:
         self.names = {key: entity.name for key, entity in self._entities.items()}
         self._queried = {word.removeprefix("not_") for word in _PREDICATE.findall(file.grammar)}
         self._derived: dict[tuple[str, str], tuple[str, tuple[tuple[Any, Any], ...]]] = {}
-        self._positions: OrderedDict[History, Position] = OrderedDict()
+        self._positions: OrderedDict[History, GamePosition] = OrderedDict()
         self._states = 0
         library.load_sas(translation.sas.encode())
         facts = self._initial(translation.facts)
@@ -90,7 +167,7 @@ class Game:
             "effective": effective,
         }
 
-    def _reach(self, history: History) -> Position:
+    def _reach(self, history: History) -> GamePosition:
         known = len(history)
         while known and history[:known] not in self._positions:
             known -= 1
@@ -105,7 +182,7 @@ class Game:
                 self._positions.popitem(last=False)
         return position
 
-    def _apply(self, position: Position, command: str) -> Position:
+    def _apply(self, position: GamePosition, command: str) -> GamePosition:
         operator, count, name = position.operators[command]
         effects = (Atom * count)()
         self.library.set_state_id(position.state)
@@ -118,7 +195,7 @@ class Game:
         feedback = self._logic.actions[name.partition(" ")[0]].feedback_rule
         return self._position(facts, self._derive(feedback, name, facts))
 
-    def _position(self, facts: Facts, text: str) -> Position:
+    def _position(self, facts: Facts, text: str) -> GamePosition:
         applicable = (Operator * self.library.get_applicable_operators_count())()
         self.library.get_applicable_operators(applicable)
         operators: dict[str, tuple[int, int, str]] = {}
@@ -130,7 +207,7 @@ class Game:
                 command = command.format(**self.names)
             operators.setdefault(command, (operator.id, operator.nb_effect_atoms, name))
         state = self.library.get_state_id()
-        return Position(state, facts, operators, text, self.library.check_goal())
+        return GamePosition(state, facts, operators, text, self.library.check_goal())
 
     def _derive(self, rule: str, operator: str, facts: Facts) -> str:
         """The grammar's text, reused while the facts that it read are the same."""
@@ -156,7 +233,7 @@ class Game:
             "entity_infos": self._entities,
         }
         text: str = self._logic.grammar.derive(rule, context)
-        text = text.replace(shortcuts.GOAL_MARK, self._goal)
+        text = text.replace(GOAL_MARK, self._goal)
         self._derived[rule, operator] = text, tuple(view.read.items())
         return text
 
@@ -191,7 +268,7 @@ class Engine:
     """The games played most recently, each in its own copy of Fast Downward."""
 
     def __init__(self, capacity: int) -> None:
-        shortcuts.install()
+        _remove_repeated_work()
         self._capacity = capacity
         self._games: OrderedDict[tuple[Path, str], Game] = OrderedDict()
         self._spare: list[Any] = []
@@ -215,7 +292,7 @@ class Engine:
 
     def try_out(self, file: GameFile) -> Game:
         """A game that is not kept: it is playable until the next one is loaded."""
-        shortcuts.forget_facts()
+        forget_facts()
         if not self._spare:
-            self._spare.append(shortcuts.load_library())
+            self._spare.append(load_library())
         return Game(file, self._spare[-1])

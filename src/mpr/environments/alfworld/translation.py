@@ -15,7 +15,7 @@ from pathlib import Path
 
 import fast_downward
 
-from mpr.cache import cache_dir
+from mpr.config import cache_dir
 from mpr.environments.alfworld.games import GameFile
 from mpr.files import write_whole
 

@@ -3,6 +3,7 @@
 Only this process imports the engine, which is not thread-safe and rewrites `sys.argv`.
 """
 
+import gc
 import json
 import os
 import signal
@@ -13,10 +14,8 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from mpr.environments.alfworld.games import read_game
-from mpr.environments.alfworld.practice import parse_id
+from mpr.environments.alfworld.games import parse_id, read_game
 from mpr.errors import InputError
-from mpr.process import collect_less_often
 from mpr.text import one_line
 
 if TYPE_CHECKING:
@@ -24,7 +23,8 @@ if TYPE_CHECKING:
 
 
 def main() -> None:
-    collect_less_often()
+    # The engine makes many objects and few cycles, and looking for cycles slows its start.
+    gc.set_threshold(50_000, 10, 10)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_exit_with, args=(int(sys.argv[1]),), daemon=True).start()
     # The engine prints, from C++ too, so replies get a descriptor of their own.

@@ -21,7 +21,7 @@ def play_stock(
     The default hash seed differs from the workers', so a comparison covers that too.
     """
     result = subprocess.run(
-        [sys.executable, "-P", "-m", __name__],
+        [sys.executable, "-P", __file__],
         input=json.dumps([[str(path), list(commands)] for path, commands in episodes]),
         env=os.environ | {"PYTHONHASHSEED": str(hash_seed), "ALFWORLD_DATA": tempfile.gettempdir()},
         capture_output=True,
