@@ -50,7 +50,6 @@ from mpr.runs.runner import (
     training_schedule,
 )
 from mpr.settings import MAX_PLANS, Settings, configured_settings
-from mpr.studio_learning import StudioLearning
 
 PROMPT = (
     "You are the support agent of a small shop. Look an order up before you act on it. Refund "
@@ -267,6 +266,8 @@ def _studio() -> "Studio":
 
 class Studio:
     def __init__(self, config: Config) -> None:
+        from mpr.studio_learning import StudioLearning
+
         self._config = config
         self._lock = threading.RLock()
         self._opened = cache(self._open)

@@ -9,3 +9,4 @@ from mpr.studio import TrainingInput as TrainingInput
 from mpr.studio import TrainingSize as Size
 from mpr.studio import read_size as read_size
 from mpr.studio import with_profiles as with_profiles
+from mpr.config import DEFAULT_PROFILE as DEFAULT_PROFILE
