@@ -21,8 +21,8 @@ from mpr.memory.rules.words import words_of
 from mpr.memory.store.snapshot import Snapshot
 from mpr.models.asking import ask
 from mpr.models.chat import Chat
-from mpr.models.lexical import CHOOSERS
 from mpr.models.replies import read_json
+from mpr.models.spec import MODEL_FREE
 from mpr.records import Call, Edit, Episode, Json, Lesson, Message
 from mpr.rule import Rule, StoredRule
 from mpr.text import one_line
@@ -115,7 +115,7 @@ class Distiller:
             facts=facts,
             actions=calls | forms,
             listed="actions" in episode["start"],
-            blind=episode["actor"] in CHOOSERS,
+            blind=episode["actor"] in MODEL_FREE,
             max_steps=episode["settings"]["max_steps"],
             max_edits=MAX_EDITS,
             local=self.chat.local,

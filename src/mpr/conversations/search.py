@@ -134,11 +134,10 @@ def totals(store: ConversationStore, namespace: str | None) -> Totals:
     sums = (sa.func.count().label("turns"), sa.func.sum(turns.c.calls).label("calls"))
     each = sa.select(sa.func.max(rank).label("worst"), *sums).where(_within(namespace))
     lines = each.group_by(turns.c.space, turns.c.branch).subquery()
-    added = (sa.func.count(), sa.func.sum(lines.c.turns), sa.func.sum(lines.c.calls))
-    rows = store.rows(sa.select(lines.c.worst, *added).group_by(lines.c.worst))
-    ranked = {row[0]: row[1] for row in rows}
-    counts = [sum(int(row[column]) for row in rows) for column in (1, 2, 3)]
-    return Totals(*counts, *(ranked.get(rank, 0) for rank in (0, 2, 1)))
+    worst = (sa.func.count().filter(lines.c.worst == rank) for rank in (0, 2, 1))
+    added = (sa.func.count(), sa.func.sum(lines.c.turns), sa.func.sum(lines.c.calls), *worst)
+    (row,) = store.rows(sa.select(*added)) or [[0] * len(added)]
+    return Totals(*(int(count or 0) for count in row))
 
 
 def tool_names(store: ConversationStore, namespace: str | None) -> list[str]:
