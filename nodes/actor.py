@@ -17,7 +17,7 @@ from mpr.memory.rules.guard import Guard
 from mpr.models.asking import Prompts, ask
 from mpr.models.chat import Chat
 from mpr.models.faults import NoToolCalling
-from mpr.models.replies import Reading, read_action
+from mpr.models.replies import Reading, call_as_text, read_action
 from mpr.nodes.context import Context, Position
 from mpr.nodes.state import AgentState, Update, settings_of
 from mpr.records import Call, Message, NativeCall, Recall, Seen, Shown, ShownPlan, Try
@@ -154,8 +154,10 @@ def read_call(call: Call, written: Reading, tools: Collection[str]) -> Reading:
         if rest.startswith("{") and name in tools:
             return Reading(line, written.thought)
     # Neither is an answer, and to finish on one would end the task for a slip.
-    if "Action:" in text or "<tool_call>" in text:
+    if "Action:" in text:
         return written
+    if call_as_text(text, tools):
+        return Reading(None, "")
     return Reading(tool_action(FINISH, {"answer": text}) if text else None, "")
 
 

@@ -40,6 +40,7 @@ class Observation(BaseModel):
     system: str = Field("", description="On reset: the instructions that go with `schemas`.")
     time: str = Field("", description="In ISO 8601, with its zone: `now` for the next call.")
     received: str = Field("", description="The call as its tool read it, if not as it was sent.")
+    cut: bool = Field(False, description="`text` is not all of a tool's result.")
 
 
 class Session(Protocol):

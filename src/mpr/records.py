@@ -75,6 +75,7 @@ class Seen(TypedDict):
     system: NotRequired[str]
     time: NotRequired[str]
     received: NotRequired[str]
+    cut: NotRequired[bool]
     earlier: NotRequired[list[str]]
     """In a turn that was recorded without its conversation: what its earlier turns had done."""
 

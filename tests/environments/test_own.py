@@ -201,8 +201,21 @@ def test_rules_see_the_instructions_the_time_and_earlier_calls_as_they_were_rece
     assert paid == [35, 88]
 
 
-def test_a_result_that_begins_with_error_is_a_failed_call():
-    look = tool("look", description="Look.")(lambda: "Error: no such order")
+def test_a_call_in_text_or_a_reply_that_was_cut_short_is_not_the_answer():
+    in_text, half = "{'name': 'pay', 'arguments': {'amount': 5}}", Fault(text="I", finish="length")
+    result, requests = played(Till().environment, in_text, half, paying(5), "Paid.")
+    assert (result["won"], result["answer"]) == (True, "Paid.")
+    assert "cut short" in requests[2]["messages"][-1]["content"]
+
+
+def test_a_long_result_is_marked_as_cut():
+    look = tool("look", description="Look.")(lambda: {"order": 7, "notes": "x" * 9000})
+    assert mpr.ToolEnvironment([look], ["Go."], lambda *_: True).open("Go.").step("look").cut
+
+
+@pytest.mark.parametrize("returned", ["Error: no such order", {"success": False}])
+def test_a_result_that_reports_failure_is_a_failed_call(returned):
+    look = tool("look", description="Look.")(lambda: returned)
     for options, failed in (({}, True), ({"failed": lambda name, result: False}, False)):
         environment = mpr.ToolEnvironment([look], ["Go."], lambda *_: True, **options)
         assert environment.open("Go.").step("look").no_effect is failed

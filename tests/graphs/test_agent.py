@@ -5,6 +5,7 @@ from itertools import pairwise
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from langchain_core.messages import AIMessage
 from playing import STAY, WIN, actions_of, edits, learned, new_memory, play, scripted
 from scripted import ScriptedModel
 from vault import Vault
@@ -152,3 +153,13 @@ def test_learned_rules_never_leave_the_agent_without_an_action(others, said):
     episode, _ = play(scripted(said), memory, learn="off", max_steps=6)
     assert episode["stop"] != "no action"
     assert all(step["choices"] >= 1 for step in episode["steps"])
+
+
+def test_no_rule_is_learned_from_a_reply_that_was_cut_short():
+    def cut(text):
+        return AIMessage(text, response_metadata={"finish_reason": "length"})
+
+    for distilled, rules in ((edits(STAY), 1), (cut(edits(STAY)), 0)):
+        memory = new_memory()
+        play(scripted(["leave"], distilled=distilled), memory)
+        assert len(memory.rules()) == rules

@@ -20,8 +20,11 @@ from places import ROOT, SUPPORT
 from scripted import ScriptedServer
 
 import mpr
+from mpr.config import Config
 from mpr.environments.alfworld import AlfWorld
+from mpr.errors import BudgetSpent
 from mpr.runs.folder import Run, summarize
+from mpr.studio import Studio
 
 BIN = Path(sys.executable).parent
 RULE = {"op": "add", "text": "Do not jump.", "effect": "forbid", "action": "jump", "when": None}
@@ -322,3 +325,13 @@ def test_stop_edit_resume_and_fork_also_after_a_restart(server):
     summary = summarize(Run(folder))
     assert not finished["next"] and summary.complete
     assert summary.won == len(finished["values"]["solved"])
+
+
+def test_a_profiles_cap_covers_its_chat(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with ScriptedServer(lambda _: "Hello.") as model:
+        chat = Studio(Config(model="scripted", base_url=model.url, max_tokens=1)).chat
+        chat.invoke({"messages": "Hello."})
+        with pytest.raises(BudgetSpent):
+            chat.invoke({"messages": "Hello."})
+    assert len(model.requests) == 1

@@ -13,7 +13,8 @@ from langchain_core.tools import tool as make_tool
 from pydantic import ValidationError
 
 from mpr.background import run_coroutine
-from mpr.conversations.model import FailureTest, Tool, begins_with_error
+from mpr.conversations.model import FailureTest, Tool, ToolCall
+from mpr.conversations.results import settle
 from mpr.environment import Observation
 from mpr.errors import EnvironmentFault, InputError
 from mpr.live.arguments import Uncheckable, describe, received
@@ -44,7 +45,8 @@ class ToolEnvironment:
     """The agent calls tools, then `finish`; `check(task, answer)` says whether it succeeded.
 
     The check may be async, and returns True, False or `(False, why)`. `failed(tool, result)` says
-    which results are failures, and `clock()` gives the time that rules see as `now`.
+    which results are failures, in place of the usual signs. `clock()` gives the time that
+    rules see as `now`.
 
     `tasks` maps each id to its goal, or lists goals that are their own ids. `reset(task)` puts
     whatever the tools work on back to the start of that task. Giving it declares that calls are
@@ -60,7 +62,7 @@ class ToolEnvironment:
         reset: Callable[[str], object] | None = None,
         instructions: str = "",
         name: str = "tools",
-        failed: FailureTest = begins_with_error,
+        failed: FailureTest | None = None,
         clock: Callable[[], datetime] = datetime.now,
     ) -> None:
         if isinstance(tasks, str) or not tasks:
@@ -68,7 +70,7 @@ class ToolEnvironment:
         for what, given in (
             ("check", check),
             ("reset", reset or check),
-            ("failed", failed),
+            ("failed", failed or check),
             ("clock", clock),
         ):
             if not callable(given):
@@ -145,8 +147,7 @@ class ToolEnvironment:
             return _refused(f"Unknown argument `{min(unknown)}`. Its arguments: {known}.")
         if action.name == FINISH:
             return self._finish(task, _as_text(args.get("answer", "")))
-        seen = _call(self._tools[action.name], args)
-        seen.no_effect = seen.no_effect or self._failed(action.name, seen.text)
+        seen = _call(self._tools[action.name], args, self._failed)
         with suppress(Uncheckable):  # Reached only with the guard off.
             seen.received = form if (form := self.as_received(text)) != text else ""
         return seen
@@ -191,7 +192,7 @@ def is_only_async(tool: BaseTool) -> bool:
     return getattr(tool, "func", True) is None
 
 
-def _call(tool: BaseTool, args: dict[str, Any]) -> Observation:
+def _call(tool: BaseTool, args: dict[str, Any], failed: FailureTest | None) -> Observation:
     """A wrong call is the agent's mistake, and it is told. Any other error ends the episode."""
     call = {"type": "tool_call", "id": "call", "name": tool.name, "args": args}
     try:
@@ -201,8 +202,11 @@ def _call(tool: BaseTool, args: dict[str, Any]) -> Observation:
     except ValidationError as error:
         problems = (f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
         return _refused(f"Wrong arguments. {'; '.join(problems)}.")
-    failed = getattr(message, "status", "") == "error"
-    return Observation(text=_cut(_as_text(getattr(message, "content", message))), no_effect=failed)
+    ran = ToolCall(type="call", id="call", name=tool.name, args=args, status="ok", result=None)
+    settle(ran, message, failed)
+    text = ran["result"] or ""
+    cut = ran.get("cut", False) or len(text) > MAX_RESULT_CHARS
+    return Observation(text=_cut(text), no_effect=ran["status"] == "failed", cut=cut)
 
 
 def _refused(why: str) -> Observation:
