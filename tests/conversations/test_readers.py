@@ -1,3 +1,4 @@
+import gzip
 import json
 import re
 import tracemalloc
@@ -5,7 +6,7 @@ import tracemalloc
 import pytest
 
 from mpr.conversations.model import calls_in
-from mpr.conversations.readers import files, read_logs
+from mpr.conversations.readers import files, read_logs, read_schemas, read_verdicts
 from mpr.errors import InputError
 
 
@@ -64,6 +65,8 @@ SAVED = {
     "lines": lines(*RUNS),
     "Windows": "\ufeff" + lines(RUNS[0], "", RUNS[1]).replace("\n", "\r\n"),
     "joined": "\ufeff" + lines(RUNS[0]) + "\ufeff" + lines(RUNS[1]).strip(),
+    "gzip": gzip.compress(lines(*RUNS).encode()),
+    "gzipped list": gzip.compress(json.dumps(RUNS, indent=2).encode()),
     "UTF-16": lines(*RUNS).encode("utf-16"),
     "list": json.dumps(RUNS, indent=2),
     "jq": "\n".join(json.dumps(each, indent=2) for each in RUNS),
@@ -87,7 +90,7 @@ def test_a_generator_can_be_read_twice_and_by_place():
 
 
 def test_each_broken_conversation_is_counted_with_its_line(save, monkeypatch):
-    monkeypatch.setattr(files, "MAX_CONVERSATION", 9000)
+    monkeypatch.setattr(files, "MAX_RECORD", 9000)
     broken = [
         'tent": "cut short"}]}',
         run("a"),
@@ -174,9 +177,11 @@ def test_an_id_that_is_made_outlives_sorting_and_judging():
 def test_a_place_in_a_log_that_has_changed(save):
     logs = read_logs(save(lines(*RUNS)))
     place = logs.index()[0].place
+    assert read_logs(place.file).read(place)["id"] == "a"
     save(lines(run("z", passed=True)))
-    with pytest.raises(InputError, match="has changed"):
-        logs.read(place)
+    assert logs.read(place)["id"] == "a"
+    with pytest.raises(InputError, match="not in the logs"):
+        read_logs(place.file).read(place)
 
 
 def test_a_verdict_or_a_time_that_is_not_understood_is_a_problem():
@@ -257,3 +262,65 @@ def test_real_logs_keep_every_call_under_its_own_id(shared, name):
             assert [call["id"] for call in calls_in(found["events"])] == ids
             assert (found["id"], found["passed"]) == (raw["id"], raw["passed"])
     assert not logs.problems
+
+
+def test_the_summary_counts_what_was_read():
+    logs = read_logs([*RUNS, run("c"), {}])
+    list(logs)
+    assert logs.summary == (
+        "Read 3 conversations, 3 calls and 2 verdicts, with 1 problem (1 left out)."
+    )
+
+
+def test_a_models_verdict_only_fills_a_gap(save):
+    rows = [
+        "id,passed,model_verdict,confidence,blamed,comment,undone",
+        "a,false,false,high,c1,Too much.,",
+        "b,true,false,high,c1,It was fine.,",
+        "'-c,false,false,low,c1,'=Too much.,the email",
+        "d,,,low,,Unsure.,",
+    ]
+    path = save("\n".join(rows), "verdicts.csv")
+    logs = read_logs([*RUNS, run("-c"), run("d")], verdicts=path)
+    fields = ("passed", "judged_by", "blamed", "comment")
+    assert [tuple(map(each.get, fields)) for each in logs] == [
+        (True, None, None, None),
+        (True, "person", None, "It was fine."),
+        (False, "model", "c1", "=Too much. Left undone: the email"),
+        (None, None, None, None),
+    ]
+    assert list(read_verdicts(path)) == ["a", "b", "-c", "d"] and not logs.problems
+
+
+SCHEMA = {"type": "object", "properties": {"amount": {"type": "integer"}}, "required": ["amount"]}
+GEMINI = {"type": "OBJECT", "properties": {"amount": {"type": "INTEGER"}}, "required": ["amount"]}
+REFUND = {"name": "refund", "example": {"paid": 7}, "outputSchema": {"type": "object"}}
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        [{"type": "function", "function": REFUND | {"parameters": SCHEMA}}, {"type": "web_search"}],
+        [{"type": "function", "function": {"name": "refund", "parameters": SCHEMA}} | REFUND],
+        [REFUND | {"input_schema": SCHEMA}],
+        {"jsonrpc": "2.0", "result": {"tools": [REFUND | {"inputSchema": SCHEMA}]}},
+        {"tools": [{"toolSpec": REFUND | {"inputSchema": {"json": SCHEMA}}}]},
+        [{"functionDeclarations": [REFUND | {"parameters": GEMINI}]}],
+    ],
+)
+def test_schemas_in_every_form(save, given):
+    path = save("\ufeff" + json.dumps(given), "tools.json")
+    (tool,) = read_schemas(path).values()
+    assert tool["parameters"]["properties"] == SCHEMA["properties"]
+    assert (tool["example"], tool["returns"]["type"]) == ({"paid": 7}, "object")
+    (found,) = read_logs([run()], schemas=path)
+    assert calls_in(found["events"])[0]["args"] == {"amount": 7}
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [("- name: refund", "not valid JSON"), ("[]", "no tool"), ('[{"parameters": {}}]', "`name`")],
+)
+def test_faulty_schemas(save, text, cause):
+    with pytest.raises(InputError, match=cause):
+        read_schemas(save(text, "tools.json"))

@@ -1,8 +1,13 @@
 import json
+from unittest.mock import ANY
 
 import pytest
+from anthropic.types import TextBlock, ToolUseBlock
+from google.genai import types as gemini
 from hypothesis import given
 from hypothesis import strategies as st
+from langchain.agents import create_agent
+from langchain.agents.middleware import HumanInTheLoopMiddleware
 from langchain_core.load import dumpd
 from langchain_core.messages import (
     AIMessage,
@@ -12,6 +17,10 @@ from langchain_core.messages import (
     convert_to_openai_messages,
     messages_to_dict,
 )
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.types import Command
+from openai.types.chat import ChatCompletionMessage
+from scripted import ScriptedModel, in_turn
 
 from mpr.conversations.holds import POSTPONED
 from mpr.conversations.model import calls_in
@@ -99,6 +108,73 @@ FORMS = {
         {"role": "assistant", "content": "Done."},
     ],
 }
+OPENING = [("system", "Be brief."), ("user", "Refund 7.")]
+CALLS = [("a", "find", {"order": 7}), ("b", "refund", {})]
+RESULTS = [("a", "find", "paid"), ("b", "refund", "Error: no")]
+GEMINI = [
+    gemini.Content(parts=[gemini.Part(text="Refund 7.")]),
+    gemini.Content(
+        role="model",
+        parts=[
+            gemini.Part(text="Hm.", thought=True),
+            gemini.Part(text="Looking."),
+            *(gemini.Part(function_call={"id": i, "name": n, "args": a}) for i, n, a in CALLS),
+        ],
+    ),
+    gemini.Content(
+        role="user",
+        parts=[
+            gemini.Part.from_function_response(name=name, response={"result": text})
+            for _, name, text in RESULTS
+        ],
+    ),
+    gemini.Content(role="model", parts=[gemini.Part(text="Done.")]),
+]
+
+
+def between(asking, answering, role="user"):
+    turn = [{"role": "assistant", "content": asking}, {"role": role, "content": answering}]
+    return [*OPENING, *turn, ("assistant", "Done.")]
+
+
+FORMS |= {
+    "gemini": [OPENING[0], *(m.model_dump(by_alias=True, exclude_none=True) for m in GEMINI)],
+    "gemini objects": [OPENING[0], *GEMINI],
+    "bedrock": between(
+        [
+            {"text": "Looking."},
+            *({"toolUse": {"toolUseId": i, "name": n, "input": a}} for i, n, a in CALLS),
+        ],
+        [{"toolResult": {"toolUseId": i, "content": [{"text": t}]}} for i, _, t in RESULTS],
+    ),
+    "anthropic objects": between(
+        [
+            TextBlock(type="text", text="Looking."),
+            *(ToolUseBlock(type="tool_use", id=i, name=n, input=a) for i, n, a in CALLS),
+        ],
+        FORMS["anthropic"][3]["content"],
+    ),
+    "AI SDK": between(
+        [
+            "Looking.",
+            *(
+                {"type": "tool-call", "toolCallId": i, "toolName": n, "input": a}
+                for i, n, a in CALLS
+            ),
+        ],
+        [
+            {"type": "tool-result", "toolCallId": i, "output": {"type": "text", "value": t}}
+            for i, _, t in RESULTS
+        ],
+        "tool",
+    ),
+    "openai objects": [
+        ChatCompletionMessage(**m | {"content": m["content"][0]["text"]})
+        if m["role"] == "assistant"
+        else m
+        for m in FORMS["chat completions"]
+    ],
+}
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -170,7 +246,7 @@ JUNK = st.recursive(
 )
 
 
-@given(st.sampled_from([m for form in list(FORMS.values())[1:] for m in form[:5]]), WORDS, JUNK)
+@given(st.sampled_from([m for f in FORMS.values() for m in f if type(m) is dict]), WORDS, JUNK)
 def test_a_damaged_message_is_read_or_named(message, key, value):
     try:
         assert json.dumps(events_of([message | {key: value}]), ensure_ascii=False).encode()
@@ -207,3 +283,49 @@ def test_what_is_not_understood_is_marked_and_reported():
     assert (said["text"], said["cut"]) == ("Hi.", True)
     assert (call["name"], call["status"], call["cut_args"]) == ("refund", "ok", ["*"])
     assert len(reported) == 2 and "hologram" in reported[0]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '<tool_call>\n{"name": "pay", "arguments": {"n": 1}}\n</tool_call>',
+        "Paying.\n```json\n{'name': 'pay', 'parameters': {'n': 1}}\n```",
+        'Thought: so.\nAction: pay\nAction Input: {"n": 1}',
+    ],
+)
+def test_a_call_written_as_text_counts_once_a_tool_has_answered(text):
+    asked = {"role": "assistant", "content": text}
+    events = events_of([asked, {"role": "tool", "tool_call_id": "x", "content": "Paid."}])
+    assert told(events)[1][1:] == ("pay", {"n": 1}, "ok", "Paid.")
+    assert calls_in(events_of([asked, ("user", "<tool_response>Paid.</tool_response>")])) == []
+
+
+def test_a_tool_that_takes_free_text():
+    item = {"type": "custom_tool_call", "call_id": "a", "name": "sql", "input": "DROP TABLE t"}
+    output = {"type": "custom_tool_call_output", "call_id": "a", "output": "Done."}
+    assert told(events_of([item, output])) == [
+        ("a", "sql", {"input": "DROP TABLE t"}, "ok", "Done.")
+    ]
+
+
+@pytest.mark.parametrize(
+    ("decision", "expected"),
+    [
+        ({"type": "edit", "edited_action": {"name": "pay", "args": {"n": 5}}}, (5, "ok", "Paid.")),
+        ({"type": "respond", "message": "Leave it to me."}, (900, "unanswered", None)),
+        ({"type": "reject", "message": "No."}, (900, "refused", ANY)),
+    ],
+)
+def test_a_reviewers_decision(decision, expected):
+    def pay(n: int) -> str:
+        """Pay."""
+        return "Paid."
+
+    model = ScriptedModel(reply=in_turn(asks(("a", "pay", {"n": 900})), AIMessage("Done.")))
+    review = HumanInTheLoopMiddleware({"pay": True})
+    agent = create_agent(model, [pay], middleware=[review], checkpointer=InMemorySaver())
+    config = {"configurable": {"thread_id": "t"}}
+    agent.invoke({"messages": "Go."}, config)
+    messages = agent.invoke(Command(resume={"decisions": [decision]}), config)["messages"]
+    (call,) = calls_in(events_of(messages))
+    assert (call["args"]["n"], call["status"], call["result"]) == expected

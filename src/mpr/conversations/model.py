@@ -11,6 +11,8 @@ from mpr.records import Json, Rejection
 
 REPLY = "(reply)"
 """The action of a rule on the agent's answer. A held answer is a call with this name and `text`."""
+UNKNOWN_TOOL = "(unknown)"
+"""The name of a call of which only the result is left."""
 
 Speaker = Literal["system", "user", "agent"]
 CallStatus = Literal["ok", "failed", "refused", "challenged", "postponed", "unanswered"]

@@ -25,10 +25,12 @@ def settle(call: ToolCall, returned: Any, failed: FailureTest | None = None) -> 
     answer = _unwrapped(returned)
     text, value, readable = _read(answer.value)
     if failed is not None:
-        failure = failed(call["name"], answer.shown or text)
+        written = answer.value if type(answer.value) is str else text
+        failure = failed(call["name"], answer.shown or written)
     else:
-        shown = result_value(answer.shown) if answer.shown else None
-        failure = reports_failure(value, call["args"]) or reports_failure(shown, call["args"])
+        failure = reports_failure(value, call["args"])
+        if answer.shown and not failure:
+            failure = reports_failure(result_value(answer.shown), call["args"])
     call["status"] = "failed" if answer.error or failure else "ok"
     call["result"] = text
     if readable:
@@ -78,7 +80,9 @@ _MEDIA = object()
 
 def fields_of(thing: Any) -> Mapping[Any, Any]:
     """Of a dict or of an SDK's object, one level deep. Anything else has none."""
-    if isinstance(thing, Mapping):
+    if thing is None:
+        return {}
+    if type(thing) is dict or isinstance(thing, Mapping):
         return thing
     if isinstance(thing, BaseModel):
         return vars(thing) | (thing.model_extra or {})
@@ -183,6 +187,7 @@ _DATA = re.compile(
 )
 """How data begins. A text that begins so and cannot be read may have held any record."""
 _PYTHON = re.compile(r"[\[{(]|\w+=|[\w.<>]+\((?:\w+=|[\[{<])")
+_JSON = re.compile(r'\s*(?:[\[{"\d-]|true|false|null)')
 _SPACE = re.compile(r"\s*")
 _DECODER = json.JSONDecoder(
     parse_constant=lambda name: None,
@@ -214,6 +219,8 @@ def _read(returned: Any) -> tuple[str, Any, bool]:
 
 def _json(text: str) -> Any:
     """One value, or several objects in a row, as JSON Lines are."""
+    if not _JSON.match(text):
+        raise ValueError("It is not JSON.")
     values, at = [], 0
     while (gap := _SPACE.match(text, at)) and gap.end() < len(text):
         try:
@@ -243,8 +250,10 @@ def _python(text: str) -> Any:
 _FAILURE = re.compile(
     r"""[\s\[<*#(❌⚠️🚫]*(?:
         (?:(?:tool|mcp|api|http|internal|server|unexpected|unknown|validation|fatal)[\ _]){0,2}
-            (?:use_)?error\b(?!-\w|\ (?:logs?|rates?|counts?|reports?|budgets?|codes|messages
+            (?:use_)?error(?:_?code)?\b
+            (?!-\w|\ (?:logs?|rates?|counts?|reports?|budgets?|codes|messages
                 |handling|summary|tickets?|level|tracking|monitoring|page)\b)
+        | (?!no\ |last|latest|previous|standard|mean|max)[a-z]+\ error\s*:
         | (?:errors|err|exception|fatal|failed|failure|fail|denied|forbidden|unauthori[sz]ed)
             \s*(?:[:!\]]|\.?$|-\ )
         | (?-i:[\w.]*[a-zA-Z](?:Error|Exception))\s*(?:[:(]|$)
@@ -252,7 +261,7 @@ _FAILURE = re.compile(
         | an?\ (?:\w+\ )?(?:error|exception)\ (?:has\ )?(?:occurred|was\ raised)
         | (?:failed|unable)\ to\ | could(?:\ not|n't)\ (?!find\ any)
         | (?!no\ |none\ |nothing\ )(?:[a-z_]+\ ){1,3}failed(?:\s*[:!]|\.(?:\ |$)|$|\ with\ )
-        | (?:permission|access)\ denied | invalid\ [a-z]
+        | (?:permission|access)\ denied | invalid\ [a-z].{0,120}$
         | (?:http(?:/[\d.]+)?\ [45]\d\d\b|[45]\d\d:?\ (?:client\ error|server\ error|bad\ request
             |unauthorized|forbidden|not\ found|too\ many|internal\ server|service\ unavailable))
         | \d+\ validation\ errors?\b
@@ -270,6 +279,8 @@ _ERROR_FIELDS = (
 )
 _STATUS_FIELDS = ("status", "result", "outcome", "type")
 _FAILED = ("error", "failed", "failure", "fail", "denied", "unauthorized", "forbidden", "notfound")
+_OUTCOME = re.compile("succe|ok|err|exception|traceback|status|result|outcome|type|fail|code")
+"""Most results have no field with any of these in its name, and need no closer look."""
 _ENVELOPE = re.compile(
     r"err\w*|exception|traceback|stack\w*|(?:is|has)error|failed|status\w*|result|outcome|type"
     r"|message|msg|reason|details?|description|hint|suggestion|code|\w*(?:attempt|retry|tries)\w*"
@@ -308,10 +319,15 @@ def _is_log(text: str) -> bool:
 
 
 def _object_fails(value: Json, args: Json) -> bool:
+    if not _OUTCOME.search(" ".join(value).lower()):
+        return False
     found = {_word(name): item for name, item in value.items()}
     for name in _SUCCESS_FIELDS:
-        if found.get(name) in (True, False, "true", "false"):
-            return found[name] in (False, "false")
+        if isinstance(flag := found.get(name), bool | str) and _word(str(flag)) in (
+            "true",
+            "false",
+        ):
+            return _word(str(flag)) == "false"
     if found.get("iserror") is True:
         return True
     errors = [name for name in _ERROR_FIELDS if _tells_of_error(found.get(name))]
@@ -340,7 +356,8 @@ def _has_other_sign(found: Json) -> bool:
     """Signs that a record may bear too, so they count only where there is none."""
     codes = [found.get(name) for name in ("status", "statuscode", "code") if len(found) > 1]
     return (
-        True in (found.get("failed") is True, found.get("haserror") is True)
+        any(found.get(name) is True for name in ("failed", "haserror"))
+        or any(found.get(name) == 0 for name in ("success", "ok"))
         or (isinstance(found.get("errors"), list | dict | str) and _tells_of_error(found["errors"]))
         or any(type(code) is int and 400 <= code < 600 for code in codes)
         or any(type(found.get(name)) is int and found[name] for name in ("exitcode", "returncode"))

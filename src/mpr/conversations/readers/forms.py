@@ -2,12 +2,14 @@
 that it makes and the results that it brings."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from typing import Any, Literal, NamedTuple
 
 from mpr.conversations.results import fields_of
-from mpr.conversations.values import whole
+from mpr.conversations.values import parse, whole
 from mpr.errors import InputError
 from mpr.text import one_line
 
@@ -23,6 +25,7 @@ _ROLES: dict[str, Role] = {
     **dict.fromkeys(("assistant", "ai", "model", "agent", "chatbot", "response"), "agent"),
     **dict.fromkeys(("tool", "function", "ipython"), "tool"),
 }
+_LISTS = (list, tuple)
 _TEXTS = ("text", "input_text", "output_text", "refusal")
 _CALLS = ("tool_use", "tool_call", "function_call", "custom_tool_call", "invalid_tool_call")
 _ACTIONS = ("computer_call", "shell_call", "local_shell_call", "apply_patch_call")
@@ -36,9 +39,11 @@ _IGNORED = {
     *("image", "image_url", "input_image", "audio", "input_audio", "video", "file", "input_file"),
     *("document", "inline_data", "file_data", "blob", "uri", "binary", "media", "container_upload"),
     *("cache_point", "step_start", "item_reference", "compaction", "compaction_trigger", "remove"),
-    *("tool_call_chunk", "input_json_delta", "mcp_list_tools", "tool_search_output"),
+    *("tool_call_chunk", "mcp_list_tools", "tool_search_output", "retry_feedback"),
+    *("instruction", "instruction_digest", "instruction_baseline"),
 }
 """Parts that hold neither words nor calls."""
+_NOT_DONE = ("error", "failed", "denied", "retried", "interrupted", "skipped")
 _KEYED = {
     "toolUse": "tool_use",
     "toolResult": "tool_result",
@@ -74,7 +79,7 @@ class Message:
     calls: list[Asked] = field(default_factory=list)
     answers: list[Answer] = field(default_factory=list)
     system: str = ""
-    """Pydantic AI sends the system prompt as a part of the first request."""
+    """Pydantic AI sends the system prompt with a request."""
     note: Fields = field(default_factory=dict)
     source: str = ""
     """The middleware that wrote it in a user's or a tool's name."""
@@ -86,18 +91,20 @@ class Message:
     """The kinds of its parts that tell of a tool which the provider ran. No guard sees those."""
 
 
-def message_of(given: Any, tools: frozenset[str] = frozenset()) -> Message:
+def message_of(given: Any, tools: Container[str] = ()) -> Message:
     """Raises `InputError` for what is no message. A role that is among `tools` is that tool's."""
     if isinstance(given, Message):
         return given
     found = _opened(given)
     role = found.get("role") or found.get("type") or found.get("kind")
+    if role is None and found.get("parts"):
+        role = "user"  # Gemini's default.
     if not isinstance(role, str):
         raise InputError("A message has no `role`. Give it one: system, user, assistant or tool.")
     known = _ROLES.get(role) or _ROLES.get(role.strip().removesuffix("MessageChunk").lower())
     if known is None and not found.get("role"):
         return _item(found, role)
-    if role in tools and known in (None, "agent") and not found.get("tool_calls"):
+    if known is None and role in tools:
         known, found = "tool", {**found, "name": role}  # Langfuse's handler for LangChain.js.
     if known is None:
         raise InputError(
@@ -106,6 +113,7 @@ def message_of(given: Any, tools: frozenset[str] = frozenset()) -> Message:
     message = Message(known, label(found.get("id")))
     message.note = table(found, "response_metadata", NOTE)
     message.source = label(table(found, "additional_kwargs").get("lc_source"))
+    message.system = label(found.get("instructions"))
     content = first(found, "content", "parts", "contents")
     if known == "tool" and not any(_kind(part)[0] in _RESULTS for part in listed(content)):
         message.answers.append(_tool_message(found, content))
@@ -125,7 +133,8 @@ def message_of(given: Any, tools: frozenset[str] = frozenset()) -> Message:
 def table(holder: Any, *keys: str) -> Fields:
     """The object under those keys, or an empty one."""
     for key in keys:
-        holder = fields_of(holder).get(key)
+        if (holder := fields_of(holder).get(key)) is None:
+            return {}
     return fields_of(holder)
 
 
@@ -138,7 +147,7 @@ def first(found: Fields, *names: str) -> Any:
 
 
 def listed(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple) else []
+    return list(value) if isinstance(value, _LISTS) else []
 
 
 def label(value: Any) -> str:
@@ -150,9 +159,49 @@ def label(value: Any) -> str:
     return whole(str(value)).strip()
 
 
+def decoded(value: Any) -> Any:
+    """Exports hold JSON inside a text, and sometimes that inside another."""
+    with suppress(ValueError):
+        for _ in range(3):
+            if isinstance(value, str) and value.lstrip().startswith(("{", "[", '"')):
+                value = parse(value)
+    return value
+
+
+def moment_of(value: Any) -> datetime | None:
+    """From ISO 8601, or from the seconds since 1970, or thousandths of them down to billionths."""
+    with suppress(ValueError, OverflowError, OSError):
+        if isinstance(value, str) and not (value.isdecimal() and len(value) > 8):
+            return datetime.fromisoformat(value.strip())
+        # A smaller number is likelier a duration, or a spreadsheet's count of days.
+        if isinstance(value, int | float | str) and 1e8 < (seconds := float(value)) < 1e20:
+            while seconds > 1e11:
+                seconds /= 1000
+            return datetime.fromtimestamp(seconds, UTC)
+    return value if isinstance(value, datetime) else None
+
+
+def prompt_of(request: Any) -> tuple[Any, list[Any], list[Any]]:
+    """The system prompt, the messages and the tools of a request to any provider."""
+    found = table(request)
+    if "role" in found or "lc" in found:
+        return None, [request], []
+    found = {**table(found, "kwargs"), **table(found, "config"), **found}
+    system = first(found, "system", "instructions", "system_instruction", "systemInstruction")
+    tools = found.get("tools") or found.get("functions") or table(found, "toolConfig").get("tools")
+    names = ("messages", "contents", "input", "prompts", "prompt", "question", "query")
+    given = next((found[name] for name in names if found.get(name)), None) if found else request
+    messages = listed(decoded(given)) or ([given] if given else [])
+    if messages and (batch := listed(messages[0])) and not isinstance(batch[0], str):
+        messages = batch  # LangChain sends a batch of one.
+    if "messages" not in found:
+        messages = [("user", each) if isinstance(each, str) else each for each in messages]
+    return table(system).get("parts") or system, messages, [tools] if tools else []
+
+
 def _opened(given: Any) -> Fields:
     """Its fields, without any envelope."""
-    if isinstance(given, list | tuple) and len(given) == 2 and isinstance(given[0], str):
+    if isinstance(given, _LISTS) and len(given) == 2 and isinstance(given[0], str):
         return {"role": given[0], "content": given[1]}
     if not (found := fields_of(given)) and not isinstance(given, Mapping):
         raise InputError(
@@ -204,7 +253,7 @@ def _add_content(message: Message, content: Any) -> None:
     if isinstance(content, str):
         message.text += whole(content)
         return
-    if not isinstance(content, list | tuple):
+    if not isinstance(content, _LISTS):
         if content is None:
             return
         if _kind(content)[0] not in (*_TEXTS, *_CALLS, *_RESULTS):
@@ -226,9 +275,11 @@ def _add_content(message: Message, content: Any) -> None:
             action = first(found, "action", "operation") or {"actions": found.get("actions")}
             name = kind.removesuffix("_call")
             message.calls.append(Asked(label(found.get("call_id")), name, dict(fields_of(action))))
+        elif kind == "retry_prompt" and not found.get("tool_name"):
+            continue  # It is about the reply, and no call.
         elif kind in _RESULTS:
             message.answers.append(_answer(kind, found))
-        elif kind in _IGNORED or not (kind or found or part):
+        elif kind in _IGNORED or kind.endswith("_delta") or not (kind or found or part):
             continue
         elif kind.startswith(("mcp_", "server_", "builtin_", "program", "executable_")) or (
             kind.endswith(("_call", "_call_output", "_tool_result", "_execution_result"))
@@ -252,7 +303,7 @@ def _listed_calls(found: Fields) -> list[Asked]:
         extra = table(found, "additional_kwargs")
         legacy = found.get("function_call") or extra.get("function_call")
         calls = extra.get("tool_calls") or ([legacy] if legacy else [])
-    if not isinstance(calls or [], list | tuple):
+    if not isinstance(calls or [], _LISTS):
         raise InputError("A message's `tool_calls` is not a list. Write it as one.")
     return [_asked(fields_of(call)) for call in [*(calls or []), *broken]]
 
@@ -288,7 +339,7 @@ def _answer(kind: str, found: Fields) -> Answer:
     returned = first(found, "content", "output", "response", "result")
     error = (
         kind == "retry_prompt"
-        or first(found, "status", "outcome") in ("error", "failed", "denied")
+        or first(found, "status", "outcome") in _NOT_DONE
         or True in (found.get("is_error"), found.get("isError"))
     )
     inner = fields_of(returned)
@@ -297,7 +348,7 @@ def _answer(kind: str, found: Fields) -> Answer:
     elif kind == "function_response" and inner.keys() in ({"result"}, {"output"}):
         (returned,) = inner.values()  # Gemini takes only an object.
     elif "toolUseId" in found:
-        returned = [{"type": _kind(block)[0], **fields_of(block)} for block in listed(returned)]
+        returned = [{**fields_of(block), "type": _kind(block)[0]} for block in listed(returned)]
         returned = [block for block in returned if block["type"] not in _IGNORED]
     name = label(first(found, "name", "toolName", "tool_name"))
     return Answer(_call_id(found), name, "" if returned is None else returned, error)

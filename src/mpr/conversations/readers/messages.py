@@ -6,7 +6,17 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, cast, get_args
 
 from mpr.conversations.holds import held_by_text
-from mpr.conversations.model import REPLY, CallStatus, Event, FailureTest, Said, Speaker, ToolCall
+from mpr.conversations.model import (
+    REPLY,
+    UNKNOWN_TOOL,
+    CallStatus,
+    Event,
+    FailureTest,
+    Said,
+    Speaker,
+    ToolCall,
+    calls_in,
+)
 from mpr.conversations.readers.forms import Answer, Asked, Fields, Message, listed, message_of
 from mpr.conversations.results import fields_of, result_value, settle
 from mpr.conversations.schemas import Parameters
@@ -19,7 +29,6 @@ from mpr.text import one_line
 Report = Callable[[str, str], None]
 """Takes what is wrong, and the fix."""
 
-UNKNOWN_TOOL = "(unknown)"
 _NOTED = {
     **dict.fromkeys(("name", "time"), str),
     **dict.fromkeys(("args", "context", "rejection"), dict),
@@ -54,7 +63,21 @@ def events_of(
             reader.read(message)
         except InputError as error:
             raise InputError(f"Message {number}: {error}") from error
-    return reader.finish()
+    events = reader.finish()
+    report_cuts(events, report)
+    return events
+
+
+def report_cuts(events: list[Event], report: Report) -> None:
+    for call in calls_in(events):
+        name = one_line(call["name"], 60)
+        if "cut_args" in call and "message" not in call:
+            report(
+                f"A result of {name} answers no call, so that call's arguments are not known.",
+                "Log the call too, and give its result the call's id.",
+            )
+        elif call.get("cut") and call["status"] == "ok":
+            report(f"A result of {name} is missing, cut short or unreadable.", "Log it as JSON.")
 
 
 class MessageReader:
@@ -74,10 +97,10 @@ class MessageReader:
         self._answered: dict[str, ToolCall] = {}
         self._malformed: set[int] = set()
         self._inner: dict[int, list[ToolCall]] = {}
-        self._last_text = ""
+        self._last_text = self._system = ""
 
     def read(self, given: Any) -> None:
-        message = message_of(given, frozenset(call["name"] for call in self._batch))
+        message = message_of(given, [call["name"] for call in self._batch])
         self._number += 1
         name = message.id if message.id and message.id not in self._names else f"m{self._number}"
         self._names.add(name)
@@ -95,7 +118,9 @@ class MessageReader:
             self._say("agent", message, name)
         else:
             self._reply = None
-            self._say("system", Message("system", text=message.system), name)
+            if message.system not in ("", self._system):
+                self._system = message.system
+                self._say("system", Message("system", text=message.system), name)
             for answer in message.answers:
                 self._answer(answer, message)
             if message.role == "system":
@@ -162,11 +187,6 @@ class MessageReader:
             call = self._call(Asked(answer.id, answer.name or UNKNOWN_TOOL, {}), None)
             self._waiting_for(answer._replace(id=call["id"]))
             call["cut_args"] = ["*"]
-            if "args" not in message.note:
-                self._report(
-                    "A tool's result answers no call, so that call's arguments are not known.",
-                    "Give it the `tool_call_id` of a call before it.",
-                )
         self._answered[call["id"]] = call
         settle(call, self._unedited(call, answer.returned), self._failed)
         text = call["result"] or ""
@@ -180,9 +200,6 @@ class MessageReader:
             call["status"], call["result"] = "unanswered", None
             call.pop("cut", None)
         self._apply(call, message.note)
-        if call.get("cut") and call["status"] == "ok":
-            what = f"A result of {one_line(call['name'], 60)} is cut short, or cannot be read."
-            self._report(what, "Log it whole, as JSON.")
 
     def _waiting_for(self, answer: Answer) -> ToolCall | None:
         named = (call["id"] for call in self._batch if answer.name in ("", call["name"]))
@@ -214,10 +231,6 @@ class MessageReader:
             earlier["cut"] = True
         else:
             self._events.append(stray | {"id": f"call-{self._number}", "cut_args": ["*"]})
-        self._report(
-            "A tool's result answers no call that was waiting for one.",
-            "Give it the `tool_call_id` of a call before it.",
-        )
 
     def _unedited(self, call: ToolCall, returned: Any) -> Any:
         """The result without the notice of a reviewer's edit. The call becomes what ran."""

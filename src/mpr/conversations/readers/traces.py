@@ -1,224 +1,605 @@
-"""The conversation in a trace: a tree of model calls, tool calls and the steps around them."""
+"""The conversation in a trace: a tree of model calls, tool steps and the steps around them.
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+The model calls give the words. The tool steps give what ran, and outrank them.
+"""
+
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, fields, replace
 from datetime import UTC, datetime
-from itertools import pairwise
-from typing import Any, TypeGuard
+from itertools import count
+from typing import Any
 
-from mpr.conversations.readers.drafts import Draft, decoded, label, moment_of
-from mpr.conversations.readers.old_forms import calls_of, opened, result_of, table, users_text
-from mpr.conversations.readers.problems import Unreadable
+from mpr.conversations.model import Event, FailureTest, Said, ToolCall, calls_in
+from mpr.conversations.readers.files import Unreadable
+from mpr.conversations.readers.forms import (
+    Answer,
+    Message,
+    decoded,
+    first,
+    label,
+    listed,
+    message_of,
+    prompt_of,
+    table,
+)
+from mpr.conversations.readers.messages import MessageReader, Report, arguments_of, report_cuts
+from mpr.conversations.readers.tools import Definitions
+from mpr.conversations.results import result_value, settle
+from mpr.conversations.values import Uncheckable
+from mpr.errors import InputError
 from mpr.records import Json
+from mpr.text import one_line
 
-_NEVER = datetime.min.replace(tzinfo=UTC)
+_BEFORE, _AFTER = datetime.min.replace(tzinfo=UTC), datetime.max.replace(tzinfo=UTC)
+_DECORATED = re.compile(
+    r"^(?:running tool:|execute_tool|tools/call|function:|tool:) +|\.tool$", re.I
+)
+_NO_TOOL = re.compile(r"handoff to |\(merged")
+"""Steps that tracers give a tool's kind, though no tool of that name ran."""
+_PAUSES = ("GraphInterrupt", "(Interrupt(", "Interrupt(")
 
 
 @dataclass
 class Step:
     id: str
-    parent: str
-    kind: str
+    parent: str = ""
+    kind: str = ""
     """`model`, `tool`, or anything else."""
-    name: str
-    start: datetime | None
-    inputs: Any
-    outputs: Any
-    error: Any = None
-    model: Any = None
-    tools: Any = None
-    call_id: Any = None
+    name: str = ""
+    start: datetime | None = None
+    end: datetime | None = None
+    inputs: list[Any] = field(default_factory=list)
+    """Each form in which the tracer recorded them."""
+    outputs: list[Any] = field(default_factory=list)
+    error: str = ""
+    tool: str = ""
+    """The tool's name, where the tracer gives it apart from the step's."""
+    call_id: str = ""
+    model: str = ""
+    system: Any = None
+    tools: list[Any] = field(default_factory=list)
+    task: str = ""
+    tracer: str = ""
+
+    def filled(self, other: "Step") -> "Step":
+        """With what it lacks taken from another record of the same step."""
+        missing = (each.name for each in fields(self) if not getattr(self, each.name))
+        return replace(self, **{name: getattr(other, name) for name in missing if name != "parent"})
+
+    @property
+    def began(self) -> datetime:
+        return self.start or _BEFORE
 
 
 @dataclass
 class _Exchange:
+    """One model call."""
+
     step: Step
-    prompt: list[Json] = field(default_factory=list)
-    reply: list[Json] = field(default_factory=list)
+    system: str = ""
+    prompt: list[Message] = field(default_factory=list)
+    reply: list[Message] = field(default_factory=list)
     tools: list[Any] = field(default_factory=list)
 
     @property
+    def has_request(self) -> bool:
+        return any(map(_is_request, self.prompt))
+
+    @property
     def acts(self) -> bool:
-        return bool(self.tools or _calls(self.reply) or _calls(self.prompt))
+        messages = [*self.prompt, *self.reply]
+        return bool(self.tools) or any(each.calls or each.answers for each in messages)
 
 
-def utc(value: Any) -> datetime | None:
-    """Tracers write UTC, often without saying so."""
-    moment = moment_of(value)
-    return moment and (moment if moment.tzinfo else moment.replace(tzinfo=UTC))
+class Trace:
+    """Read once, when it is made."""
 
+    def __init__(
+        self, steps: list[Step], known: Definitions, failed: FailureTest | None, report: Report
+    ) -> None:
+        self.definitions, self._failed, self._report = known, failed, report
+        self.actor = ""
+        self._earlier_requests = 0
+        self._numbers = count(1)
+        steps = sorted(map(_recognised, steps), key=lambda step: step.began)
+        self._children: dict[str, list[Step]] = {}
+        ids = {step.id for step in steps}
+        for step in steps:
+            parent = step.parent if step.parent in ids and step.parent != step.id else ""
+            self._children.setdefault(parent, []).append(step)
+        self._names = frozenset(step.tool or step.name for step in steps if step.kind == "tool")
+        self.events = self._events_under("")
+        if not self.events:
+            raise Unreadable(
+                "This trace holds no messages.",
+                "Record and export it with its model calls' inputs and outputs.",
+            )
+        report_cuts(self.events, report)
+        requests = _requests(self.events)
+        self.judged_from = max([0, *requests[1 : self._earlier_requests + 1]])
+        """A trace repeats its thread's earlier turns, and its scores are not about those."""
+        if not requests:
+            self.events.insert(0, Said(type="said", by="user", text="", cut=True))
+            report(
+                "This trace holds none of the user's words, so rules cannot tell what was said.",
+                "Record and export it with its model calls' inputs.",
+            )
 
-def draft_of(root: Step, steps: list[Step]) -> Draft:
-    """From the model calls, which alone show the system prompt and the tools; or from the root."""
-    steps = sorted(steps, key=lambda step: step.start or _NEVER)
-    inner = _inside_tools(steps)
-    ran = [step for step in steps if step.kind == "tool" and step.id not in inner]
-    asked = [_exchange(step) for step in steps if step.kind == "model" and step.id not in inner]
-    # The others route, summarise or judge, and their prompts are not the user's words.
-    asked = [each for each in asked if each.acts] or [each for each in asked if each.prompt][-1:]
-    if asked:
-        messages, opening = _joined(asked), asked[0].prompt
-    else:
-        given, got = _prompt(root.inputs), _reply(root.outputs)
-        messages = opening = got if _requests(got) else [*given, *got]
-    if not messages:
-        raise Unreadable(
-            "This trace holds no messages.", "Export it with its model calls, inputs and outputs."
-        )
-    draft = Draft(
-        _with_tool_steps(messages, ran),
-        id=root.id,
-        time=root.start,
-        actor=asked[0].step.model if asked else None,
-        tools=[tool for each in asked for tool in each.tools],
-    )
-    last_reply = max(
-        (n for n, m in enumerate(_to_last_request(opening)) if _is_reply(m)), default=0
-    )
-    draft.earlier_requests = _requests(opening[:last_reply])
-    if any(step.kind == "tool" and step.id in inner for step in steps):
-        what = "Calls that were made inside a tool, such as a sub-agent's, are left out."
-        draft.flaws.append((what, "Log that agent's messages as a conversation of their own."))
-    return draft
+    def _events_under(self, parent: str) -> list[Event]:
+        """Of the whole trace, or of what a tool did inside, such as a sub-agent's work."""
+        steps = self._below(parent)
+        exchanges = self._exchanges(steps)
+        self.definitions.add([tool for each in exchanges for tool in each.tools], self._report)
+        ran = [self._with_inner_records(step) for step in steps if step.kind == "tool"]
+        ran = [step for step in ran if not step.error.startswith(_PAUSES)]
+        timed = self._messages(exchanges, [] if parent else steps, bool(ran))
+        if not parent:
+            self.actor = next((each.step.model for each in exchanges if each.acts), "")
+            self._earlier_requests = _earlier_requests([m for at, m in timed if at == _BEFORE])
+        reader = MessageReader(self._failed, self.definitions.parameters, self._report)
+        times = {}
+        for at, message in timed:
+            # Tracers repeat ids, and leave them out.
+            message.id = f"m{next(self._numbers)}"
+            times[message.id] = at
+            reader.read(message)
+        noted = {a.id for _, m in timed if "args" in m.note for a in m.answers}
+        return self._with_steps(reader.finish(), times, ran, noted)
 
+    def _below(self, parent: str) -> list[Step]:
+        """Its descendants, but for those inside a tool."""
+        found = list(self._children.get(parent, ()))
+        for step in found:
+            if step.kind != "tool":
+                found += self._children.get(step.id, ())
+        return sorted(found, key=lambda step: step.began)
 
-def _inside_tools(steps: list[Step]) -> set[str]:
-    children: dict[str, list[str]] = {}
-    for step in steps:
-        children.setdefault(step.parent, []).append(step.id)
-    found: set[str] = set()
-    waiting = [step.id for step in steps if step.kind == "tool"]
-    while waiting:
-        below = children.pop(waiting.pop(), [])
-        found.update(below)
-        waiting += below
-    return found
+    # The words
 
+    def _exchanges(self, steps: list[Step]) -> list[_Exchange]:
+        found = {step.id: self._exchange(step) for step in steps if step.kind == "model"}
+        found = {id_: each for id_, each in found.items() if each.prompt or each.reply}
+        # A framework's tracer and a provider's both record a call, one inside the other.
+        for id_, outer in reversed(list(found.items())):
+            inner = [found[step.id] for step in self._below(id_) if step.id in found]
+            if len(inner) == 1 and outer.prompt and outer.reply:
+                outer.tools = outer.tools or inner[0].tools
+                del found[inner[0].step.id]
+            elif inner:
+                found.pop(id_, None)
+        return list(found.values())
 
-def _exchange(step: Step) -> _Exchange:
-    given, got = table(decoded(step.inputs)), table(decoded(step.outputs))
-    tools = step.tools or given.get("tools") or got.get("tools")
-    found = _Exchange(step, reply=_reply(step.outputs), tools=[*tools] if _is_list(tools) else [])
-    if system := given.get("system") or given.get("instructions") or got.get("instructions"):
-        found.prompt.append({"role": "system", "content": system})
-    for message in _prompt(step.inputs):
-        content = table(message, "content")
-        # Langfuse lists the tools' definitions among the messages.
-        if message.get("role") == "tool" and "name" in content and "tool_call_id" not in message:
-            found.tools += [content] if content.keys() & {"parameters", "input_schema"} else []
-        elif message.get("role") == "tool" and "function" in content:
-            found.tools.append(content)
+    def _exchange(self, step: Step) -> _Exchange:
+        found = _Exchange(step, tools=list(step.tools))
+        names = self._names | self.definitions.parameters.keys()
+        replies, prompts, faults, systems = [], [], [], [step.system]
+        for given in map(decoded, step.outputs):
+            systems.append(table(given).get("instructions"))
+            found.tools += listed(table(given).get("tools"))
+            try:
+                replies.append(_messages(_reply_in(given), "assistant", frozenset()))
+            except InputError as error:
+                faults.append(error)
+        for given in map(decoded, step.inputs):
+            system, messages, tools = prompt_of(given)
+            systems.append(system)
+            found.tools += tools + [m["content"] for m in messages if _is_definition(m)]
+            messages = [each for each in messages if not _is_definition(each)]
+            try:
+                prompts.append(_messages(messages, "user", frozenset(names)))
+            except InputError as error:
+                faults.append(error)
+        prompt, found.reply = _fullest(prompts), _fullest(replies)
+        found.prompt = [each for each in prompt if each.role != "system"]
+        texts = [each.text for each in prompt if each.role == "system"]
+        found.system = "\n".join(texts) or _system_text(next(filter(None, systems), None))
+        if step.kind == "model" and (
+            (step.inputs and not prompt) or (step.outputs and not found.reply and faults)
+        ):
+            self._report(
+                f"The messages of the model call {one_line(step.name, 60)!r} are not understood.",
+                str(faults[0]) if faults else "The rest of the trace is read without them.",
+            )
+        return found
+
+    def _messages(
+        self, exchanges: list[_Exchange], steps: list[Step], has_tool_steps: bool
+    ) -> list[tuple[datetime, Message]]:
+        """Each with the start of the model call that first shows it."""
+        around = (self._exchange(step) for step in steps if step.kind not in ("model", "tool"))
+        # The others route, summarise or judge, and their prompts are not the user's words.
+        acting = [each for each in exchanges if each.acts]
+        if acting:
+            at = exchanges.index(acting[0])
+            start = at if acting[0].has_request else max(0, at - 1)
+            chosen = [exchanges[start]]
+            chosen += [e for e in exchanges[start + 1 :] if e.acts or not e.has_request]
         else:
-            found.prompt.append(message)
+            chosen = exchanges[:1] if has_tool_steps else exchanges[-1:]
+        opening = chosen[0] if chosen else _Exchange(Step(""))
+        root = None
+        if not (opening.has_request and opening.system) or not acting:
+            root = next((e for e in around if any(map(_is_request, e.prompt + e.reply))), None)
+        system = opening.system or (root.system if root else "")
+        found = [(_BEFORE, Message("system", text=system))]
+        if acting or (chosen and not has_tool_steps):
+            if root and not opening.has_request:
+                found += [(_BEFORE, each) for each in root.prompt if _is_request(each)]
+            return found + _joined(chosen)
+        # The model wrote its calls as text, and its prompts mix the user's words with results.
+        source = root or opening
+        reply = (
+            source.reply if root and root.reply else [m for e in exchanges[-1:] for m in e.reply]
+        )
+        messages = reply if any(map(_is_request, reply)) else [*source.prompt, *reply]
+        found += [(_BEFORE, each) for each in messages]
+        if reply and reply[-1].role == "agent" and not reply[-1].calls:
+            found[-1] = (_AFTER, reply[-1])
+        return found
+
+    # What ran
+
+    def _with_inner_records(self, step: Step) -> Step:
+        """A second tracer, or the tool's server, may record the same step inside it."""
+        waiting = self._below(step.id)
+        while again := next((each for each in waiting if _is_same_step(step, each)), None):
+            step = step.filled(again)
+            again.kind = ""
+            waiting = self._below(step.id)
+        return step
+
+    def _with_steps(
+        self, events: list[Event], times: dict[str, datetime], ran: list[Step], noted: set[str]
+    ) -> list[Event]:
+        pairs = _Pairing(events, times, ran)
+        inner: dict[int, list[ToolCall]] = {}
+        has_children = {call.get("parent") for call in calls_in(events)}
+        for step, call in pairs.found:
+            if call["id"] not in noted:
+                self._apply(step, call)
+            if call["id"] not in has_children:
+                # A tool may ask a model for structured output, which looks like a call.
+                below = calls_in(self._events_under(step.id))
+                made = [each for each in below if each["status"] != "unanswered"]
+                inner[id(call)] = [
+                    {**each, "parent": each.get("parent", call["id"])} for each in made
+                ]
+        merged: list[Event] = []
+        unasked = pairs.unasked[::-1]
+        for event in events:
+            while unasked and unasked[-1][0].began < times.get(event.get("message", ""), _BEFORE):
+                merged.append(unasked.pop()[1])
+            merged.append(event)
+        merged += [call for _, call in reversed(unasked)]
+        return [each for event in merged for each in (event, *inner.get(id(event), ()))]
+
+    def _apply(self, step: Step, call: ToolCall) -> None:
+        if step.tool or step.name in self.definitions.parameters:
+            call["name"] = step.tool or step.name
+        if (sent := _arguments(step, call)) is not None:
+            try:
+                call["args"] = arguments_of(sent, self.definitions.parameters.get(call["name"]))
+                call.pop("cut_args", None)
+            except Uncheckable:
+                call["args"], call["cut_args"] = {}, ["*"]
+        shown = call.copy()
+        if step.outputs:
+            answer = _answer_in(step)
+            settle(call, answer.returned if answer else _unquoted(step.outputs[0]), self._failed)
+            if call.get("cut") and shown["result"] is not None and not shown.get("cut"):
+                settle(call, shown["result"], self._failed)
+            if shown["status"] not in ("ok", "unanswered") and shown["result"] == call["result"]:
+                call["status"] = shown["status"]
+            elif answer and answer.error:
+                call["status"] = "failed"
+        elif call["status"] == "unanswered" and step.error:
+            call["result"] = step.error
+        elif call["status"] == "unanswered" and step.end:
+            call["status"], call["cut"] = "ok", True
+        if step.error and call["status"] in ("ok", "unanswered"):
+            call["status"] = "failed"
+
+
+class _Pairing:
+    """Which call each tool step ran. A step that no message asked for becomes a call of its own."""
+
+    def __init__(self, events: list[Event], times: dict[str, datetime], ran: list[Step]) -> None:
+        self._times = times
+        turn = max((n for n in _requests(events) if self._time(events[n]) == _BEFORE), default=0)
+        self._calls = calls_in(events[turn:])
+        self._taken: dict[int, Step] = {}
+        claimed = {step.call_id for step in ran}
+        left = [step for step in ran if not self._take(step, self._by_id(step))]
+        for exactly in (True, False):
+            left = [s for s in left if not self._take(s, self._by_name(s, claimed, exactly))]
+        self.unasked: list[tuple[Step, ToolCall]] = []
+        for step in left:
+            if not self._absorbed(step):
+                call = ToolCall(
+                    type="call",
+                    id=step.id if step.call_id in ("", *self._ids()) else step.call_id,
+                    name=step.tool or step.name,
+                    args={},
+                    status="unanswered",
+                    result=None,
+                    cut_args=["*"],
+                )
+                self._taken[id(call)] = step
+                self._calls.append(call)
+                self.unasked.append((step, call))
+        self.found = [(self._taken[id(c)], c) for c in self._calls if id(c) in self._taken]
+
+    def _ids(self) -> list[str]:
+        return [call["id"] for call in self._calls]
+
+    def _time(self, event: Event) -> datetime:
+        return self._times.get(event.get("message", ""), _BEFORE)
+
+    def _take(self, step: Step, calls: list[ToolCall]) -> bool:
+        call = next((each for each in calls if id(each) not in self._taken), None)
+        if call is not None:
+            self._taken[id(call)] = step
+        return call is not None
+
+    def _candidates(self, step: Step) -> list[ToolCall]:
+        """Those of the last reply before it, and then any other that may still have been open."""
+        times = [self._time(call) for call in self._calls]
+        last = max((at for at in times if at < step.began), default=_BEFORE)
+        both = list(zip(times, self._calls, strict=True))
+        return [call for at, call in both if last <= at <= step.began] + [
+            call for at, call in both if at < last and call["status"] == "unanswered"
+        ]
+
+    def _by_id(self, step: Step) -> list[ToolCall]:
+        same = [call for call in self._calls if call["id"] == step.call_id]
+        # Some models number their calls anew in each message.
+        return (
+            same
+            if len(same) < 2
+            else [c for c in self._candidates(step) if c["id"] == step.call_id]
+        )
+
+    def _by_name(self, step: Step, claimed: set[str], exactly: bool) -> list[ToolCall]:
+        name = step.tool or step.name
+        return [
+            call
+            for call in self._candidates(step)
+            if call["id"] not in claimed
+            and call["name"] in (name, re.split(r"[ .:/]", name)[-1])
+            and (not exactly or _agrees(_arguments(step, call), call["args"]))
+        ]
+
+    def _absorbed(self, step: Step) -> bool:
+        """Whether it is a second record of a step that has its call, or a retry of one."""
+        asked = {id(call) for call in self._candidates(step) if "message" in call}
+        for key, other in self._taken.items():
+            earlier, later = (other, step) if other.began <= step.began else (step, other)
+            at_once = earlier.end is None or later.began <= earlier.end
+            one_call = key in asked or (step.call_id != "" and step.call_id == other.call_id)
+            twice = at_once and (one_call or step.tracer != other.tracer)
+            if (twice or (one_call and earlier.error)) and _is_same_step(step, other):
+                self._taken[key] = other.filled(step) if twice else later
+                return True
+        return False
+
+
+def _recognised(step: Step) -> Step:
+    answer = _answer_in(step) if step.kind != "model" else None
+    name = _DECORATED.sub("", step.name)
+    # Older tracers record a tool as a plain span.
+    if not (step.kind == "tool" or (answer and answer.name == name)):
+        return step
+    if _NO_TOOL.match(step.tool or name):
+        return replace(step, kind="")
+    given = table(decoded(step.inputs[0])) if step.inputs else {}
+    asked = label(given.get("id")) if given.get("type") == "tool_call" else ""
+    return replace(
+        step,
+        kind="tool",
+        name=name,
+        tool=step.tool or (answer.name if answer else ""),
+        call_id=step.call_id or (answer.id if answer else asked),
+    )
+
+
+def _is_same_step(one: Step, other: Step) -> bool:
+    if other.kind != "tool" or (one.tool or one.name) != (other.tool or other.name):
+        return False
+    if one.call_id and other.call_id:
+        return one.call_id == other.call_id
+    ours, theirs = _arguments(one), _arguments(other)
+    return ours is None or theirs is None or ours == theirs
+
+
+def _answer_in(step: Step) -> Answer | None:
+    """Where the step's output is a tool's message."""
+    found = table(decoded(step.outputs[0])) if step.outputs else {}
+    if any(
+        "tool_call_id" in each for each in (found, table(found, "kwargs"), table(found, "data"))
+    ):
+        with suppress(InputError):
+            return next(iter(message_of(found).answers), None)
+    # A tool that updates LangGraph's state returns its message inside a command.
+    messages = listed(table(found, "update").get("messages"))
+    return _answer_in(Step("", outputs=messages[-1:])) if messages else None
+
+
+def _arguments(step: Step, call: ToolCall | None = None) -> Json | None:
+    """What the tool got, or None if the step does not say."""
+    if not step.inputs:
+        return None
+    asked = call["args"] if call else {}
+    given = _unquoted(step.inputs[0])
+    for _ in range(3):
+        value = result_value(given) if isinstance(given, str) else given
+        if not isinstance(value, dict):
+            break
+        if value.keys() == {"input"} and "input" not in asked:
+            given = value["input"]
+        elif value.get("type") == "tool_call" and "args" in value:
+            given = value["args"]
+        elif value.keys() >= {"args", "kwargs"} and not value.keys() & asked.keys():
+            if value["args"] and (asked or call is None):
+                return None
+            unnamed = {"args": value["args"]} if value["args"] else {}
+            return {**unnamed, **table(value, "kwargs")}
+        else:
+            # A tracer that hides inputs leaves an empty object.
+            return value if value or not asked else None
+    # A tool with one argument may be recorded with that one's value alone.
+    if call is None or (isinstance(given, str) and given.lstrip().startswith("{")):
+        return None
+    return {"input": given} if "cut_args" in call else None
+
+
+def _agrees(ran: Json | None, asked: Json) -> bool:
+    return ran is not None and all(str(asked.get(name)) == str(ran[name]) for name in ran)
+
+
+def _unquoted(value: Any) -> Any:
+    """Tracers write every value as JSON, a text too."""
+    text = result_value(value) if isinstance(value, str) and value.startswith('"') else None
+    return text if isinstance(text, str) else value
+
+
+def _is_definition(message: Any) -> bool:
+    """Langfuse lists the tools' definitions among the messages."""
+    found, content = table(message), table(message, "content")
+    described = content.keys() & {"function", "parameters", "input_schema"}
+    return found.get("role") == "tool" and "tool_call_id" not in found and bool(described)
+
+
+def _reply_in(outputs: Any) -> list[Any]:
+    found = table(outputs)
+    if key := next((key for key in ("generations", "choices", "candidates") if found.get(key)), ""):
+        choice = found[key]
+        while listed(choice):
+            choice = choice[0]
+        return [first(table(choice), "message", "content", "text")]
+    if "role" in found or "lc" in found or "parts" in found or "data" in found:
+        return [outputs]
+    if table(found, "content").get("parts"):
+        return [found["content"]]
+    if "content" in found or "tool_calls" in found:
+        return [{"role": "assistant", **found}]
+    if isinstance(outputs, Mapping):
+        inner = first(found, "messages", "message", "output", "completion", "answer", "text")
+        return _reply_in(decoded(inner)) if inner else []
+    return listed(outputs) or [outputs]
+
+
+def _messages(given: list[Any], role: str, tools: frozenset[str]) -> list[Message]:
+    """The items of one reply become one message, so that two records of it compare alike."""
+    found: list[Message] = []
+    for each in filter(None, given):
+        if isinstance(each, str):
+            each = {"role": role, "content": each}
+        elif "parts" in table(each):
+            each = {**each, "role": each.get("role") or role}
+        message = message_of(each, tools)
+        tools |= {asked.name for asked in message.calls}
+        if message.role == "other" and not (message.unread or message.hosted):
+            continue
+        if found and found[-1].role == message.role == "agent" and not found[-1].answers:
+            last = found[-1]
+            last.text = "\n".join(filter(None, (last.text, message.text)))
+            last.calls += message.calls
+            last.answers += message.answers
+            last.unread += message.unread
+            last.hosted += message.hosted
+        else:
+            message.is_item = False
+            found.append(message)
     return found
 
 
-def _prompt(inputs: Any) -> list[Json]:
-    found = decoded(inputs)
-    if isinstance(found, dict):
-        found = next((found[k] for k in ("messages", "input", "prompts") if found.get(k)), None)
-    if _is_list(found) and _is_list(found[0]) and not isinstance(found[0][0], str):
-        found = found[0]  # LangChain sends a batch of one.
-    return _messages(found, "user")
+def _fullest(readings: list[list[Message]]) -> list[Message]:
+    """Tracers record the same messages in several forms, and cut some of them short."""
+
+    def size(messages: list[Message]) -> tuple[int, int]:
+        calls = sum(len(each.calls) + len(each.answers) - len(each.unread) for each in messages)
+        return calls, sum(bool(each.text) for each in messages)
+
+    return max(readings, key=size, default=[])
 
 
-def _reply(outputs: Any) -> list[Json]:
-    found = decoded(outputs)
-    if isinstance(found, dict) and "role" not in found and "content" not in found:
-        keys = ("generations", "choices", "messages", "message", "output")
-        key = next((key for key in keys if found.get(key)), "")
-        found = found.get(key)
-        if key in ("generations", "choices"):
-            while _is_list(found):
-                found = found[0]
-            found = table(found, "message") or table(found).get("text")
-    return _messages(found, "assistant")
+def _system_text(given: Any) -> str:
+    content = decoded(given) if listed(decoded(given)) else given
+    return message_of({"role": "system", "content": content}).text
 
 
-def _messages(found: Any, role: str) -> list[Json]:
-    items = found if isinstance(found, list) else [found] if found else []
+def _is_request(message: Message) -> bool:
+    is_users = message.role == "user" and not (message.source or message.note)
+    return is_users and bool(message.text)
+
+
+def _requests(events: list[Event]) -> list[int]:
+    return [n for n, e in enumerate(events) if e["type"] == "said" and e["by"] == "user"]
+
+
+def _alike(one: Message, other: Message) -> bool:
+    """Whether these are two records of one message. One may lack the ids of its calls."""
+    if one.calls or other.calls:
+        return len(one.calls) == len(other.calls) and all(
+            a.name == b.name and (a.id == b.id or not (a.id and b.id))
+            for a, b in zip(one.calls, other.calls, strict=True)
+        )
+    ours, theirs = ([(a.id, a.name) for a in each.answers] for each in (one, other))
+    return (one.role, one.text.strip(), ours) == (other.role, other.text.strip(), theirs)
+
+
+def _begins(messages: list[Message], start: list[Message]) -> bool:
+    return len(messages) >= len(start) and all(map(_alike, messages, start))
+
+
+def _joined(exchanges: list[_Exchange]) -> list[tuple[datetime, Message]]:
+    """Each prompt adds what is new in it, so trimming and summarising lose nothing."""
+    found = [(_BEFORE, each) for each in exchanges[0].prompt]
+    before = None
+    for each in exchanges:
+        if before is not None:
+            again = len(each.prompt) == len(before.prompt) and each.prompt == before.prompt
+            if again and each.prompt and each.reply and _begins(before.reply, each.reply):
+                continue
+            new = [] if again else _new_in(each, before, [message for _, message in found])
+            # A reply that only the next prompt shows was made by the call before.
+            found += [((before if m.role == "agent" else each).step.began, m) for m in new]
+        found += [(each.step.began, message) for message in each.reply]
+        before = each
+    return found
+
+
+def _new_in(exchange: _Exchange, before: _Exchange, known: list[Message]) -> list[Message]:
+    prompt = exchange.prompt
+    if before.has_request and _begins(prompt, before.prompt):
+        new = prompt[len(before.prompt) :]
+        if before.reply and new and new[0].role == "agent":
+            # The host may have found calls in the reply's text.
+            before.reply[-1].calls = before.reply[-1].calls or new[0].calls
+            return new[1:]
+        return new
+    replies = [message for message in known if message.role == "agent"]
+    for at in reversed(range(len(prompt))):
+        if prompt[at].role == "agent" and any(_alike(prompt[at], each) for each in replies):
+            latest = _alike(prompt[at], replies[-1])
+            return [m for m in prompt[at + 1 :] if latest or not any(_alike(m, k) for k in known)]
+    # The server keeps the thread, or this is another agent, whose prompt no user wrote.
+    goes_on = (exchange.system, exchange.tools) == (before.system, before.tools)
+    waits = bool(before.reply) and not before.reply[-1].calls
+    opening = next((message.text for message in known if _is_request(message)), "\0")
     return [
-        opened({"role": role, "content": each} if isinstance(each, str) else each)[1]
-        for each in items
-        if not isinstance(each, dict) or each.keys() & {"role", "type", "content"}
+        message
+        for message in prompt
+        if (message.answers and not any(message.answers == each.answers for each in known))
+        or message.calls
+        or (goes_on and waits and _is_request(message) and opening[:200] not in message.text)
     ]
 
 
-def _joined(asked: list[_Exchange]) -> list[Json]:
-    """Each prompt adds what follows its last reply, so trimming and summarising lose nothing."""
-    messages = [*asked[0].prompt, *asked[0].reply]
-    for before, each in pairwise(asked):
-        if each.prompt != before.prompt:
-            last = max((n for n, m in enumerate(each.prompt) if _is_reply(m)), default=None)
-            if last is None:
-                messages += [
-                    m for m in each.prompt if _role(m) == "tool" and m not in before.prompt
-                ]
-            else:
-                messages += [m for m in each.prompt[last + 1 :] if _role(m) != "system"]
-        messages += each.reply
-    return messages
-
-
-def _with_tool_steps(messages: list[Json], ran: list[Step]) -> list[Json]:
-    """Adds the results that no model was shown, and calls that a model wrote as text."""
-    if not _calls(messages):
-        end = len(messages) - _is_reply(messages[-1])
-        return [*messages[:end], *(m for step in ran for m in _as_call(step)), *messages[end:]]
-    last = len(messages)
-    while last and _is_reply(messages[last - 1]):
-        last -= 1
-    answers, unused = [], list(ran)
-    # From the end: where a tracer keeps no call's id, the last runs of a tool are these calls'.
-    for call in reversed(_calls(messages[last:])):
-        earlier = sum(each.name == call.name for each in _calls(messages[:last]))
-        named = [step for step in unused if step.name == call.name and not step.call_id][earlier:]
-        fitting = [step for step in unused if step.call_id and step.call_id == call.id] or [
-            step for step in named if decoded(step.inputs) == decoded(call.arguments)
-        ]
-        if step := next(reversed(fitting or named), None):
-            unused.remove(step)
-            answers += _answer(step, call.id)
-    return [*messages, *answers]
-
-
-def _as_call(step: Step) -> Iterator[Json]:
-    given = decoded(step.inputs)
-    arguments = given if isinstance(given, dict) else {"input": given}
-    id_ = label(step.call_id) or step.id
-    yield {"role": "assistant", "tool_calls": [{"id": id_, "name": step.name, "args": arguments}]}
-    yield from _answer(step, id_)
-
-
-def _answer(step: Step, id_: Any) -> list[Json]:
-    answer = {"role": "tool", "tool_call_id": id_, "name": step.name}
-    if step.error:
-        return [answer | {"content": str(step.error), "status": "error"}]
-    found = decoded(step.outputs)
-    if "tool_call_id" in table(found) or "tool_call_id" in table(found, "kwargs"):
-        return [opened(found)[1] | answer]
-    return [] if step.outputs is None else [answer | {"content": result_of(step.outputs)}]
-
-
-def _is_list(value: Any) -> TypeGuard[list[Any]]:
-    return isinstance(value, list) and bool(value)
-
-
-def _role(message: Json) -> str:
-    return opened(message)[0]
-
-
-def _is_reply(message: Json) -> bool:
-    return _role(message) == "agent"
-
-
-def _calls(messages: list[Json]) -> list[Any]:
-    return [call for message in messages if _is_reply(message) for call in calls_of(message)]
-
-
-def _requests(messages: list[Json]) -> int:
-    return sum(_role(message) == "user" and bool(users_text(message)) for message in messages)
-
-
-def _to_last_request(messages: list[Json]) -> list[Json]:
-    return messages[: max((n for n, m in enumerate(messages) if _requests([m])), default=0)]
+def _earlier_requests(opening: list[Message]) -> int:
+    """Those before the last reply that a request follows."""
+    last = max((n for n, each in enumerate(opening) if _is_request(each)), default=0)
+    reply = max((n for n, each in enumerate(opening[:last]) if each.role == "agent"), default=0)
+    return sum(map(_is_request, opening[:reply]))
