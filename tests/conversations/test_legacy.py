@@ -12,7 +12,8 @@ from places import SAMPLES
 from mpr.conversations import legacy, search
 from mpr.conversations.model import calls_in
 from mpr.conversations.redaction import MASK
-from mpr.conversations.store import ConversationStore, feedback_key, locate
+from mpr.conversations.store import ConversationStore, locate
+from mpr.conversations.tables import feedback_key
 from mpr.rule import key_of
 
 CARD = "4111111111111111"
@@ -76,7 +77,11 @@ def test_a_turns_old_folder_still_names_it(tmp_path):
 
 @pytest.mark.parametrize(
     ("owner", "step", "after"),
-    [(legacy.store, "put_turn", 3), (legacy.store, "put_verdict", 2), (legacy.shutil, "rmtree", 2)],
+    [
+        (legacy.tables, "put_turn", 3),
+        (legacy.tables, "put_verdict", 2),
+        (legacy.shutil, "rmtree", 2),
+    ],
 )
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_migration_that_is_killed_loses_nothing(tmp_path, owner, step, after):

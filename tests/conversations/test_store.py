@@ -261,6 +261,8 @@ def test_expiry_and_purge_leave_no_words(store, tmp_path):
 
     store.expire(30)
     assert store.purge("gone") == []
+    if store.folder:  # It was rewritten: in large ones, SQLite leaves copies of rows that it moved.
+        assert store.rows(sa.text("PRAGMA freelist_count")) == [(0,)]
 
     assert store.get("kept", "t2")["partial"]
     assert not store.holds("gone")

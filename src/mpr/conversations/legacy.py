@@ -19,7 +19,7 @@ import sqlalchemy as sa
 from filelock import FileLock
 
 from mpr import sql
-from mpr.conversations import store
+from mpr.conversations import tables
 from mpr.conversations.model import Conversation, Event, calls_in, request_of
 from mpr.conversations.redaction import Redactor
 from mpr.conversations.tables import turns
@@ -30,7 +30,7 @@ from mpr.runs.folder import Run, read_header
 
 NAMESPACE = "[0-9a-f]" * 24
 DAY = "[0-9][0-9][0-9][0-9]-[0-9][0-9]-[0-9][0-9]"
-DONE = ".migrated"
+DAMAGED, DONE = "damaged", ".migrated"
 _OLD_CUT = 20_000
 _UNREADABLE = (InputError, OSError, ValueError, LookupError, TypeError, AttributeError)
 
@@ -84,11 +84,11 @@ def _take_in(folder: Path, engine: sa.Engine, redactor: Redactor) -> None:
     with sql.writing(engine) as db:
         for number, line in enumerate(_lines(file)):
             try:
-                comment = redactor.text(line["comment"])
-                given = store.Given(line["passed"], comment, line["by"], line["at"])
+                given = {name: line[name] for name in ("passed", "by", "at")}
+                given["comment"] = redactor.text(line["comment"])
                 # In the file's order, and before any verdict that is given from now on.
-                at = f"0 {number:09} {given.at}"
-                store.put_log_verdict(db, folder.name, line["id"], line["request"], given, at)
+                at = f"0 {number:09} {line['at']}"
+                tables.put_log_verdict(db, folder.name, line["id"], line["request"], given, at)
             except _UNREADABLE as error:
                 _set_aside(file, folder, error)
 
@@ -99,7 +99,7 @@ def _take_turn(db: sa.Connection, path: Path, listing: Json, redactor: Redactor)
     if key_of(namespace) != space:
         raise InputError("It names another namespace than its folder does.")
 
-    def row_of(run_id: str | None) -> store.Row | None:
+    def row_of(run_id: str | None) -> tables.Row | None:
         return db.execute(sa.select(turns).filter_by(space=space, id=run_id or "")).first()
 
     if row_of(path.name):
@@ -117,7 +117,7 @@ def _take_turn(db: sa.Connection, path: Path, listing: Json, redactor: Redactor)
         recalled=sorted({hit["id"] for recall in recalls for hit in recall["injected"]}),
         partial=turn["gap"] or bool(turn["previous"] and not before),
     )
-    if tools := turn.get("tools") or (before and store.tools_of(db, before)):
+    if tools := turn.get("tools") or (before and tables.tools_of(db, before)):
         body["tools"] = tools
     if episode["outcome"] == "unjudged" and episode["stop"] != "not judged yet":
         body["stop"] = episode["stop"]
@@ -133,7 +133,7 @@ def _take_turn(db: sa.Connection, path: Path, listing: Json, redactor: Redactor)
         "request": before.request if before else redactor.text(request_of(body)),
         "learned": json.dumps(redactor.value(learned)),
     }
-    store.put_turn(db, namespace, redactor.applied(body), before, columns)
+    tables.put_turn(db, namespace, redactor.applied(body), before, columns)
     if episode["outcome"] in ("won", "lost") and (row := row_of(path.name)):
         late = any(event.get("late") for event in run.events) or "whole" in listing
         verdict: Any = {name: listing[name] for name in ("whole", "by", "at") if name in listing}
@@ -141,7 +141,7 @@ def _take_turn(db: sa.Connection, path: Path, listing: Json, redactor: Redactor)
         verdict |= {"judged_by": "person" if late else "evaluator"}
         if episode["stop"] != episode["outcome"]:
             verdict["comment"] = redactor.text(episode["stop"])
-        store.put_verdict(db, row, verdict)
+        tables.put_verdict(db, row, verdict)
 
 
 def _read_turn(path: Path, episode: Episode, created: str) -> Json:
@@ -188,7 +188,7 @@ def _learned(events: list[Json], episode: Episode) -> Iterator[tuple[str, Json]]
         if commit.get("late") and "feedback" not in commit:
             # The first release did not say which feedback a commit answered.
             comment = episode["stop"] if episode["stop"] != episode["outcome"] else ""
-            key = store.feedback_key(episode["outcome"] == "won", comment, whole=False)
+            key = tables.feedback_key(episode["outcome"] == "won", comment, whole=False)
         kept = {name: commit.get(name, []) for name in ("revisions", "evidence", "decisions")}
         yield key, kept | {"lesson": episode["lesson"] if commit is commits[-1] else None}
 
@@ -205,8 +205,8 @@ def _lines(file: Path) -> Iterator[Json]:
 
 def _set_aside(path: Path, folder: Path, error: Exception) -> None:
     """Nothing that cannot be read is deleted, until its namespace is purged."""
-    kept = folder.parent / store.DAMAGED / path.relative_to(folder.parent)
-    (folder.parent / store.DAMAGED).mkdir(mode=0o700, exist_ok=True)
+    kept = folder.parent / DAMAGED / path.relative_to(folder.parent)
+    (folder.parent / DAMAGED).mkdir(mode=0o700, exist_ok=True)
     kept.parent.mkdir(parents=True, exist_ok=True)
     if path.is_dir():
         shutil.copytree(path, kept, dirs_exist_ok=True)

@@ -8,8 +8,8 @@ import sqlalchemy as sa
 from mpr import sql
 from mpr.conversations import tables
 from mpr.conversations.model import Conversation
-from mpr.conversations.store import ConversationStore, folded, own_part, thread_key
-from mpr.conversations.tables import turns, uses
+from mpr.conversations.store import ConversationStore, thread_key
+from mpr.conversations.tables import folded, own_part, turns, uses
 from mpr.conversations.values import parse
 from mpr.records import Decision, Json
 from mpr.rule import key_of

@@ -4,41 +4,54 @@ A turn is one row. It holds the events that it added to its thread, and names th
 """
 
 import hashlib
-import json
 import re
 import secrets
 import shutil
 import socket
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, NoReturn, NotRequired, cast
+from typing import Any, NamedTuple, NoReturn, cast
 from uuid import uuid4
 
 import sqlalchemy as sa
-from typing_extensions import TypedDict
 
 from mpr import sql
-from mpr.conversations import tables
+from mpr.conversations import legacy, tables
 from mpr.conversations.folders import Conversations as Conversations  # MOVED
 from mpr.conversations.model import (
     Conversation,
     Event,
-    Tool,
     ToolCall,
-    calls_in,
     request_of,
-    searched,
 )
-from mpr.conversations.redaction import Redactor, mentions
-from mpr.conversations.tables import FILE, FORMAT, turns, uses
+from mpr.conversations.redaction import Redactor
+from mpr.conversations.tables import (
+    FILE,
+    FORMAT,
+    Judgement,
+    Row,
+    as_json,
+    chain_to,
+    conversation_from,
+    is_turn,
+    mask_again,
+    own_part,
+    put_log_verdict,
+    put_turn,
+    put_verdict,
+    storable,
+    turns,
+    uses,
+)
+from mpr.conversations.tables import now as now  # MOVED
+from mpr.conversations.tables import rules_in as rules_in  # MOVED
 from mpr.conversations.values import dump, parse
-from mpr.conversations.values import whole as encodable
 from mpr.errors import InputError, StorageError
 from mpr.records import Json
 from mpr.rule import digest, key_of
@@ -51,53 +64,8 @@ SAMPLE_TURNS, SAMPLE_PER_THREAD, SAMPLE_EVENTS = 200, 20, 20_000
 """The most that a sample holds, for each tool and each kind of verdict."""
 ATTACHED = ".holds-conversations"
 """A purge deletes only folders that have this file, whatever the database says."""
-DAMAGED = "damaged"
-"""The folder for old turns that could not be read."""
+_REWRITE_BYTES = 200_000_000
 _BATCH = 500
-
-# A turn is saved after each of its calls, and building a statement costs more than running it.
-_IS = (turns.c.id == sa.bindparam("id")) & (turns.c.space == sa.bindparam("space"))
-_LINKS = ("seq", "id", "task", "branch", "size", "digest", "tools_digest", "masks", "request")
-_LINK = sa.select(*(turns.c[name] for name in _LINKS))
-_LINKED, _WHOLE = _LINK.where(_IS), sa.select(turns).where(_IS)
-_SAVED = sa.select(turns.c.seq, turns.c.branch, turns.c.previous, turns.c.verdict).where(_IS)
-_later = turns.alias("later")
-_CONTINUED = sa.exists().where(
-    _later.c.space == turns.c.space,
-    _later.c.branch == turns.c.branch,
-    _later.c.seq > turns.c.seq,
-    _later.c.id != sa.bindparam("id"),
-)
-_IS_CONTINUED = sa.select(_CONTINUED).select_from(turns).where(turns.c.seq == sa.bindparam("seq"))
-_ENDING_IN = (
-    _LINK.add_columns(_CONTINUED.label("continued"))
-    .where(turns.c.digest == sa.bindparam("digest"), turns.c.id != sa.bindparam("id"))
-    # As an expression, so that SQLite does not prefer the index of a whole namespace.
-    .where(turns.c.space + "" == sa.bindparam("space"))
-    .order_by(turns.c.seq.desc())
-    .limit(50)
-)
-_INSERT = turns.insert().returning(turns.c.seq)
-_UPDATE = turns.update().where(turns.c.seq == sa.bindparam("which"))
-_USES = uses.c.turn == sa.bindparam("which")
-_DELETE_USES, _UPDATE_USES = uses.delete().where(_USES), uses.update().where(_USES)
-_END_CALLS = tables.calls.update().where(
-    tables.calls.c.space == sa.bindparam("key"), tables.calls.c.run == sa.bindparam("id")
-)
-_NAMESPACE = sa.select(tables.namespaces).filter_by(space=sa.bindparam("space"))
-
-Row = sa.Row[Any]
-
-
-class Judgement(TypedDict):
-    passed: bool
-    comment: NotRequired[str]
-    judged_by: NotRequired[Literal["person", "evaluator", "model"]]
-    blamed: NotRequired[str]
-    whole: NotRequired[bool]
-    """It is about the whole thread up to this turn, and replaces the earlier turns' verdicts."""
-    by: NotRequired[str]
-    at: NotRequired[str]
 
 
 class ConversationStore:
@@ -120,10 +88,8 @@ class ConversationStore:
 
     @property
     def exists(self) -> bool:
-        from mpr.conversations.legacy import old_folders
-
         folder = self.folder
-        return folder is None or (folder / FILE).exists() or bool(old_folders(folder))
+        return folder is None or (folder / FILE).exists() or bool(legacy.old_folders(folder))
 
     @property
     def redactor(self) -> Redactor:
@@ -147,8 +113,6 @@ class ConversationStore:
 
     def _prepare(self) -> Redactor:
         """Make the tables and the key, and take in what earlier releases left in the folder."""
-        from mpr.conversations.legacy import migrate
-
         sql.create_tables(self.engine, tables.metadata)
         with sql.reading(self.engine) as db:
             found = _settings(db)
@@ -164,7 +128,7 @@ class ConversationStore:
             )
         masking = Redactor(key=bytes.fromhex(found["key"]))
         if self.folder:
-            migrate(self.folder, self.engine, masking)
+            legacy.migrate(self.folder, self.engine, masking)
         return replace(masking, hook=self._hook)
 
     def rows(self, query: sa.Executable, values: Json | None = None) -> Sequence[Row]:
@@ -208,7 +172,7 @@ class ConversationStore:
         """
         space, run_id, events = key_of(namespace), conversation["id"], conversation["events"]
         thread = thread_key(conversation["thread"]) if "thread" in conversation else None
-        named = self._row(_LINKED, space, previous) if previous else None
+        named = self._row(tables.LINKED, space, previous) if previous else None
         if whole:
             digests = self._digests(events, thread or "")
             fits = named is not None and digests[named.size : named.size + 1] == [named.digest]
@@ -237,10 +201,10 @@ class ConversationStore:
         with self._writing(space, run_id) as db:
             put_turn(db, namespace, body, before, columns)
             if ended:
-                db.execute(_END_CALLS, {"key": space, "id": run_id, "ended": time.time()})
+                db.execute(tables.END_CALLS, {"key": space, "id": run_id, "ended": time.time()})
             # A password is often typed first, and known for one only when a tool is given it.
             if has_new_secrets := bool(redactor.masks - masks):
-                _mask_again(db, space, run_id, replace(redactor, hook=None))
+                mask_again(db, space, run_id, replace(redactor, hook=None))
         if has_new_secrets:
             self._empty_journal(seconds=0.05)
         return run_id
@@ -260,14 +224,14 @@ class ConversationStore:
         if not (end := max(acted, default=0)):
             return None
         values = {"space": space, "digest": digests[end], "id": conversation["id"]}
-        found = self.rows(_ENDING_IN, values)
+        found = self.rows(tables.ENDING_IN, values)
         rows = (row for row in found if row.task == conversation.get("task", row.task))
         # Many customers begin alike. With no thread to go by, each turn is continued only once.
         free = (row for row in rows if "thread" in conversation or not row.continued)
         return next(free, None)
 
     def _row(self, query: sa.Select[Any], space: str, run_id: str) -> Row | None:
-        return next(iter(self.rows(query, {"space": space, "id": _storable(run_id)})), None)
+        return next(iter(self.rows(query, {"space": space, "id": storable(run_id)})), None)
 
     def _digests(self, events: Sequence[Event], start: str) -> list[str]:
         """Of the first 0, 1, 2... events, but for what a host that sends them again would lack."""
@@ -290,7 +254,7 @@ class ConversationStore:
     # Reading
 
     def has(self, namespace: str, run_id: str) -> bool:
-        return self._row(_SAVED, key_of(namespace), run_id) is not None
+        return self._row(tables.SAVED, key_of(namespace), run_id) is not None
 
     def get(self, namespace: str, run_id: str) -> Conversation:
         """All of the thread up to the end of one turn, with that turn's verdict."""
@@ -299,16 +263,18 @@ class ConversationStore:
     def own_part(self, namespace: str, run_id: str) -> Conversation:
         """One turn without those before it, which is quick in a thread of any length."""
         return own_part(
-            self._row(_WHOLE, key_of(namespace), run_id) or self._refuse(namespace, run_id)
+            self._row(tables.WHOLE, key_of(namespace), run_id) or self._refuse(namespace, run_id)
         )
 
     def verdict(self, namespace: str, run_id: str) -> Judgement | None:
-        row = self._row(_SAVED, key_of(namespace), run_id) or self._refuse(namespace, run_id)
+        row = self._row(tables.SAVED, key_of(namespace), run_id) or self._refuse(namespace, run_id)
         return parse(row.verdict) or None
 
     def chain(self, namespace: str, run_id: str) -> Sequence[Row]:
         """The rows of a turn and of those before it, oldest first."""
-        return self.rows(_chain(_is(key_of(namespace), run_id))) or self._refuse(namespace, run_id)
+        return self.rows(chain_to(is_turn(key_of(namespace), run_id))) or self._refuse(
+            namespace, run_id
+        )
 
     def _refuse(self, namespace: str, run_id: str) -> NoReturn:
         raise InputError(
@@ -342,13 +308,13 @@ class ConversationStore:
         """The newest failed, passed and unrated turns: of all, and of those that called each of
         these tools. Its cost does not depend on how many turns there are."""
         chosen: set[int] = set()
-        for tool in {"", *map(_storable, tools)}:
+        for tool in {"", *map(storable, tools)}:
             for standing in STANDINGS:
                 newest = sa.select(uses.c.turn).filter_by(
                     space=key_of(namespace), tool=tool, standing=standing
                 )
                 newest = newest.order_by(uses.c.turn.desc()).limit(2 * SAMPLE_TURNS)
-                query = _LINK.where(turns.c.seq.in_(newest))
+                query = tables.LINK.where(turns.c.seq.in_(newest))
                 chosen.update(_spread(self.rows(query.order_by(turns.c.seq.desc()))))
         return list(self._conversations(sorted(chosen)))
 
@@ -357,7 +323,7 @@ class ConversationStore:
         the turn `after` on if there is one. No conversation is read."""
         space = key_of(namespace)
         first = sa.func.coalesce(
-            sa.select(turns.c.seq).where(_is(space, after)).scalar_subquery(), 0
+            sa.select(turns.c.seq).where(is_turn(space, after)).scalar_subquery(), 0
         )
         newest = sa.select(uses.c.turn).filter_by(space=space, tool="").where(uses.c.turn >= first)
         kinds = (newest.filter_by(standing=each) for each in ("failed", "passed"))
@@ -369,7 +335,7 @@ class ConversationStore:
 
     def _conversations(self, wanted: list[int]) -> Iterator[Conversation]:
         """Turns of one thread share their earlier events, which are read once."""
-        rows = {row.seq: row for row in self.rows(_chain(turns.c.seq.in_(wanted)))}
+        rows = {row.seq: row for row in self.rows(chain_to(turns.c.seq.in_(wanted)))}
         bodies = {seq: parse(row.body) for seq, row in rows.items()}
         for seq in filter(rows.__contains__, wanted):
             chain = [rows[seq]]
@@ -392,7 +358,7 @@ class ConversationStore:
 
     def learned(self, namespace: str, run_id: str) -> dict[str, Json]:
         """What each verdict on the turn has taught, oldest first, by a key of that verdict."""
-        rows = self.rows(sa.select(turns.c.learned).where(_is(key_of(namespace), run_id)))
+        rows = self.rows(sa.select(turns.c.learned).where(is_turn(key_of(namespace), run_id)))
         return dict(parse(rows[0].learned)) if rows else {}
 
     def add_learned(self, namespace: str, run_id: str, key: str, learned: Json) -> Json:
@@ -400,13 +366,13 @@ class ConversationStore:
         with self._turn(namespace, run_id) as (db, row):
             known: dict[str, Json] = parse(row.learned)
             known.setdefault(key, learned)
-            db.execute(turns.update().filter_by(seq=row.seq).values(learned=_json(known)))
+            db.execute(turns.update().filter_by(seq=row.seq).values(learned=as_json(known)))
         return known[key]
 
     @contextmanager
     def _turn(self, namespace: str, run_id: str) -> Iterator[tuple[sa.Connection, Row]]:
         with self._writing(key_of(namespace), run_id) as db:
-            row = db.execute(sa.select(turns).where(_is(key_of(namespace), run_id))).first()
+            row = db.execute(sa.select(turns).where(is_turn(key_of(namespace), run_id))).first()
             if row is None:
                 raise InputError(f"The turn {one_line(run_id, 80)} has expired, or was purged.")
             yield db, row
@@ -418,12 +384,16 @@ class ConversationStore:
 
     def attach(self, namespace: str, folder: Path) -> None:
         """Have `purge` and `expire` delete a whole folder that quotes the namespace's turns. It
-        expires as a turn that is recorded now would."""
+        expires with the oldest of them."""
         (folder / ATTACHED).touch()
         where = {"host": socket.gethostname(), "path": str(folder.resolve())}
+        oldest = sa.select(turns.c.time).filter_by(space=key_of(namespace)).order_by(turns.c.seq)
         with self._writing() as db:
-            add = sql.insert(db, tables.attached).on_conflict_do_nothing()
-            db.execute(add, {"space": key_of(namespace), "time": now(), **where})
+            where |= {
+                "space": key_of(namespace),
+                "time": db.scalar(oldest.limit(1)) or tables.now(),
+            }
+            db.execute(sql.insert(db, tables.attached).on_conflict_do_nothing(), where)
 
     def attached(self, namespace: str) -> list[str]:
         """The attached folders, as HOST:PATH if they are on another machine."""
@@ -439,24 +409,30 @@ class ConversationStore:
     def expire(self, days: int) -> None:
         """Delete what every namespace recorded more than this many whole days (UTC) ago."""
         first = (datetime.now(UTC) - timedelta(days=min(days, 100_000))).date().isoformat()
-        self._delete(lambda table: table.c.time < first, ())
-        for day in self.folder.glob(f"{DAMAGED}/*/????-??-??") if self.folder else ():
+        if not self.exists:
+            return
+        deleted = self._delete(lambda table: table.c.time < first, ())
+        is_small = self.folder is not None and (self.folder / FILE).stat().st_size < _REWRITE_BYTES
+        self._erase(rewrite=deleted > 0 and is_small)
+        for day in self.folder.glob(f"{legacy.DAMAGED}/*/????-??-??") if self.folder else ():
             if day.name < first:
                 _delete_folder(day)
 
     def purge(self, namespace: str) -> list[str]:
         """Returns the attached folders that are left, because they are on other machines."""
         space = key_of(namespace)
+        if not self.exists:
+            return []
         self._delete(lambda table: table.c.space == space, (tables.log_verdicts, tables.namespaces))
-        if self.folder and (self.folder / DAMAGED / space).exists():
-            _delete_folder(self.folder / DAMAGED / space)
+        self._erase(rewrite=True)
+        if self.folder and (self.folder / legacy.DAMAGED / space).exists():
+            _delete_folder(self.folder / legacy.DAMAGED / space)
         return self.attached(namespace)
 
     def _delete(
         self, chosen: Callable[[sa.Table], sa.ColumnElement[bool]], more: Sequence[sa.Table]
-    ) -> None:
-        if not self.exists:
-            return
+    ) -> int:
+        total = 0
         for row in self.rows(sa.select(tables.attached).where(chosen(tables.attached))):
             if (Path(row.path) / ATTACHED).exists():
                 _delete_folder(Path(row.path))
@@ -471,16 +447,25 @@ class ConversationStore:
             while deleted == _BATCH:
                 with self._writing() as db:
                     deleted = db.execute(table.delete().where(table.c.seq.in_(batch))).rowcount
+                total += deleted
         with self._writing() as db:
             for table in more:
                 db.execute(table.delete().where(chosen(table)))
+        return total
+
+    def _erase(self, rewrite: bool) -> None:
+        """SQLite overwrites a deleted row, but not always the copy that it left in another page
+        when it last moved the row. Only rewriting the file does, which holds up all writers."""
+        if rewrite and self.folder:
+            with sql.reading(self.engine) as db:
+                db.exec_driver_sql("VACUUM")
         if not self._empty_journal(seconds=5):
             raise StorageError(
                 f"A reader of {self.name} keeps deleted words in its journal. Try again."
             )
 
     def _empty_journal(self, seconds: float) -> bool:
-        """SQLite overwrites what is deleted, but its write-ahead log keeps the earlier pages."""
+        """SQLite's write-ahead log keeps the earlier versions of pages."""
         if self.folder is None:
             return True
         with sql.reading(self.engine) as db:
@@ -521,8 +506,10 @@ class ThreadCalls:
         if kept["result"] != call["result"]:
             kept["cut"] = True
         key = {"run": run_id, "call": digest([call.get("message"), call["id"]])[:24]}
-        state = {"body": _json(kept), "ended": None}
-        add = sql.insert(self._db, tables.calls).values(**self._where, **key, **state, time=now())
+        state = {"body": as_json(kept), "ended": None}
+        add = sql.insert(self._db, tables.calls).values(
+            **self._where, **key, **state, time=tables.now()
+        )
         self._db.execute(add.on_conflict_do_update(index_elements=["space", *key], set_=state))
 
     def forget(self, run_id: str) -> None:
@@ -558,7 +545,7 @@ class LogVerdicts:
         given = given._replace(comment=redactor.text(given.comment))
         id_, request = conversation["id"], _request_key(request_of(conversation))
         with sql.writing(self._store.engine) as db:
-            put_log_verdict(db, self._space, id_, request, given, now())
+            put_log_verdict(db, self._space, id_, request, given._asdict(), tables.now())
         self._given.setdefault(id_, {})[request] = given
 
 
@@ -625,146 +612,13 @@ def locate(place: str | Path, conversations: str | Path | None = None) -> Locate
     namespace = next((name for name in store.namespaces() if key_of(name) == inner[0]), None)
     if namespace is None:
         raise InputError(f"{store.name} no longer has that namespace. It may have been purged.")
-    is_turn = len(inner) > 1 and not re.fullmatch(r"\d{4}-\d\d-\d\d", inner[-1])
-    return Located(store, namespace, inner[-1] if is_turn else None)
+    names_turn = len(inner) > 1 and not re.fullmatch(r"\d{4}-\d\d-\d\d", inner[-1])
+    return Located(store, namespace, inner[-1] if names_turn else None)
 
 
 def thread_key(thread_id: object) -> str:
     """A thread's id may name a customer."""
     return digest(str(thread_id))[:16]
-
-
-def now() -> str:
-    return datetime.now(UTC).isoformat(timespec="microseconds")
-
-
-# From conversations to rows, and back
-
-
-def put_turn(
-    db: sa.Connection, namespace: str, body: Conversation, before: Row | None, columns: Json
-) -> None:
-    """`body` is masked, and has only the new events. `columns` are those that it cannot give."""
-    space, run_id, kept = key_of(namespace), body["id"], cast(Json, body.copy())
-    verdict = {name: kept.pop(name) for name in Judgement.__annotations__ if name in kept}
-    task = kept.pop("task", before.task if before else run_id)
-    kept.pop("thread", None)
-    tools_digest = hashlib.sha256(dump(kept.get("tools", {}))).hexdigest()[:16]
-    if before and before.tools_digest == tools_digest:
-        kept.pop("tools", None)
-    own = body["events"][body.get("judged_from", 0) :]
-    old = db.execute(_SAVED, {"space": space, "id": run_id}).first()
-    if old and (earlier := parse(old.verdict)).get("judged_by") == "person":
-        verdict = earlier
-    standing = _standing(verdict.get("passed"))
-    forks = not before or db.execute(_IS_CONTINUED, {"seq": before.seq, "id": run_id}).scalar()
-    row = {
-        "space": space,
-        "id": run_id,
-        "time": now(),
-        "task": task,
-        "previous": before.seq if before else None,
-        "branch": before.branch if before and not forks else run_id,
-        "start": before.size if before else 0,
-        "tools_digest": tools_digest,
-        "standing": standing,
-        "held": sum(call["status"] in ("refused", "challenged") for call in calls_in(own)),
-        "calls": len(calls_in(own)),
-        "rules": f" {' '.join(sorted({*body.get('recalled', ()), *rules_in(own)}))} ",
-        "shadow": f" {' '.join({id_ for event in own for id_ in event.get('shadow', ())})} ",
-        "verdict": _json(verdict if "passed" in verdict else {}),
-        "body": _json(kept),
-        "words": _words(body["events"], verdict),
-        **columns,
-        "request": _storable(columns["request"][:300]),
-    }
-    if old is None:
-        seq = db.execute(_INSERT, {"learned": "{}", **row}).scalar_one()
-        if not db.execute(_NAMESPACE, {"space": space}).first():
-            add = sql.insert(db, tables.namespaces).on_conflict_do_nothing()
-            db.execute(add, {"space": space, "name": _json(namespace)})
-    else:
-        seq = old.seq
-        db.execute(_UPDATE, {"which": seq, **row})
-    _put_uses(db, space, seq, own, standing)
-
-
-def put_verdict(db: sa.Connection, row: Row, verdict: Judgement) -> None:
-    body, standing = parse(row.body), _standing(verdict["passed"])
-    judged = body["events"][body.get("judged_from", 0) :]
-    if verdict.get("whole"):
-        chain = db.execute(_chain(turns.c.seq == row.seq)).all()
-        judged = conversation_from(chain)["events"]
-        for update in (_UPDATE, _UPDATE_USES) if chain[:-1] else ():
-            db.execute(update, [{"which": each.seq, "standing": "covered"} for each in chain[:-1]])
-    standing = "covered" if row.standing == "covered" else standing
-    changes = {"verdict": _json(verdict), "words": _words(body["events"], verdict)}
-    db.execute(_UPDATE, {"which": row.seq, "standing": standing, **changes})
-    _put_uses(db, row.space, row.seq, judged, standing)
-
-
-def put_log_verdict(
-    db: sa.Connection, space: str, id_: str, request: str, given: Given, at: str
-) -> None:
-    row = {"space": space, "conversation": _json(id_), "request": request, "at": at}
-    add = sql.insert(db, tables.log_verdicts).on_conflict_do_nothing()
-    db.execute(add, row | {"body": _json(given._asdict())})
-
-
-def conversation_from(chain: Sequence[Row], bodies: Sequence[Json] = ()) -> Conversation:
-    """From the rows of consecutive turns. It is `partial` if any before the last is missing."""
-    bodies = bodies or [parse(row.body) for row in chain]
-    last, verdict = chain[-1], parse(chain[-1].verdict)
-    events = [event for body in bodies for event in body["events"]]
-    own = len(events) - len(bodies[-1]["events"]) + bodies[-1].get("judged_from", 0)
-    found = {"time": last.time, **bodies[-1], "task": last.task, "events": events}
-    found["judged_from"] = 0 if verdict.get("whole") else own
-    found["tools"] = next((body["tools"] for body in reversed(bodies) if "tools" in body), {})
-    found["partial"] = len(events) != last.size or any(body.get("partial") for body in bodies)
-    found |= {name: verdict[name] for name in Conversation.__annotations__ if name in verdict}
-    return cast(Conversation, found)
-
-
-def own_part(row: Row) -> Conversation:
-    body = parse(row.body)
-    turn = conversation_from([row], [body])
-    turn["events"] = turn["events"][body.get("judged_from", 0) :]
-    del turn["judged_from"], turn["partial"]
-    return turn
-
-
-def tools_of(db: sa.Connection, row: Row) -> dict[str, Tool]:
-    return conversation_from(db.execute(_chain(turns.c.seq == row.seq)).all())["tools"]
-
-
-def feedback_key(passed: bool, comment: str, whole: bool) -> str:
-    """Feedback with this key is learned from once."""
-    return digest([[passed, comment], whole])[:16]
-
-
-def rules_in(events: Sequence[Event]) -> Iterator[str]:
-    """The rules that held these calls and replies, or would have."""
-    for event in events:
-        yield from event.get("shadow", ())
-        if event["type"] == "call" and "rejection" in event and event["rejection"]["rule"]:
-            yield event["rejection"]["rule"]
-
-
-def folded(text: str) -> str:
-    """As a search compares it."""
-    return " ".join(_storable(text).casefold().split())
-
-
-def _is(space: str, run_id: str) -> sa.ColumnElement[bool]:
-    return (turns.c.id == _storable(run_id)) & (turns.c.space == space)
-
-
-def _chain(last: sa.ColumnElement[bool]) -> sa.Select[Any]:
-    links = sa.select(turns.c.seq, turns.c.previous).where(last).cte("links", recursive=True)
-    earlier = sa.select(turns.c.seq, turns.c.previous).join(links, turns.c.seq == links.c.previous)
-    wanted = sa.select(links.union(earlier).c.seq)
-    columns = [column for column in turns.c if column is not turns.c.words]
-    return sa.select(*columns).where(turns.c.seq.in_(wanted)).order_by(turns.c.start, turns.c.seq)
 
 
 def _without_earlier_turns(body: Conversation) -> Conversation:
@@ -777,32 +631,6 @@ def _without_earlier_turns(body: Conversation) -> Conversation:
     return body | {"events": kept, "judged_from": len(system[-1:]), "partial": True}
 
 
-def _standing(passed: bool | None) -> str:
-    return "unjudged" if passed is None else "passed" if passed else "failed"
-
-
-def _put_uses(db: sa.Connection, space: str, seq: int, events: list[Event], standing: str) -> None:
-    names = {"", *(_storable(call["name"])[:200] for call in calls_in(events))}
-    db.execute(_DELETE_USES, {"which": seq})
-    rows = [{"turn": seq, "tool": name, "space": space, "standing": standing} for name in names]
-    db.execute(uses.insert(), rows)
-
-
-def _mask_again(db: sa.Connection, space: str, run_id: str, redactor: Redactor) -> None:
-    for row in db.execute(_chain(_is(space, run_id))).all():
-        body, verdict = parse(row.body), parse(row.verdict)
-        if not mentions([body, verdict, row.request], redactor.secrets):
-            continue
-        body["events"] = [redactor.event(event) for event in body["events"]]
-        if "comment" in verdict:
-            verdict["comment"] = redactor.text(verdict["comment"])
-        words = _words(body["events"], verdict)
-        changes = {"body": _json(body), "verdict": _json(verdict), "words": words}
-        changes["request"] = redactor.text(row.request)
-        changes["learned"] = _json(redactor.value(parse(row.learned)))
-        db.execute(turns.update().filter_by(seq=row.seq).values(changes))
-
-
 def _spread(rows: Sequence[Row]) -> Iterator[int]:
     """The first of these turns that fit a sample. One long thread must not fill it."""
     taken, room = Counter[str](), SAMPLE_EVENTS
@@ -813,29 +641,12 @@ def _spread(rows: Sequence[Row]) -> Iterator[int]:
             yield row.seq
 
 
-def _words(events: Sequence[Event], verdict: Mapping[str, Any]) -> str:
-    def unescaped(text: str) -> str:
-        return re.sub(r"(?:\\u[0-9a-fA-F]{4})+", lambda found: json.loads(f'"{found[0]}"'), text)
-
-    texts = [*map(searched, events), verdict.get("comment", "")]
-    return "\n".join(folded(unescaped(text)) for text in texts)
-
-
 def _settings(db: sa.Connection) -> dict[str, str]:
     return {row.name: row.value for row in db.execute(sa.select(tables.settings))}
 
 
 def _request_key(request: str) -> str:
     return digest(request[:200])[:16]
-
-
-def _json(value: Any) -> str:
-    return dump(value).decode()
-
-
-def _storable(text: str) -> str:
-    """PostgreSQL's text cannot hold a NUL, and neither database half a surrogate pair."""
-    return encodable(text).replace("\0", " ")
 
 
 def _delete_folder(folder: Path) -> None:

@@ -13,7 +13,8 @@ from itertools import pairwise
 from weakref import WeakValueDictionary
 
 from mpr.conversations.model import Conversation, calls_in
-from mpr.conversations.store import ConversationStore, Judgement, feedback_key, now
+from mpr.conversations.store import ConversationStore
+from mpr.conversations.tables import Judgement, feedback_key, now
 from mpr.errors import InputError
 from mpr.memory.learning.backtest import CallTrail, Judged, fires_in, record_of
 from mpr.memory.learning.calls.reflect import reflect
