@@ -408,6 +408,7 @@ def _applier(node: Node) -> Callable[..., Any]:
                     return _with_unknown(name, values)
                 kinds, values = tuple(map(kind, values)), tuple(map(plain, values))
                 if (overload := overloads.get(kinds)) is None:
+                    run.left -= 3 * _CALL_STEPS
                     operands = " and ".join(map(_describe, labels, kinds)) or "nothing"
                     return Unknown(f"`{name}` cannot be applied to {operands}.")
             steps = _CALL_STEPS

@@ -117,9 +117,11 @@ _PIECE = re.compile(
 _MEMBER = re.compile(r"\[:\^?\w+:\]|\\[wWdDsS]-|\\p\{\^|\\.|[\[&~]", re.DOTALL)
 
 
-def _find(text: str, part: str, start: int = 0) -> int:
+def _find(run: Run, text: str, part: str, start: int = 0) -> int:
     if not 0 <= start <= len(text):
         raise Fault("the position is outside the string")
+    # Python's search is linear in a long text, but may compare `part` at each place of a short one.
+    run.charge(min(len(text), 30_000) * min(len(part), 1000) // 1000)
     return text.find(part, start)
 
 
@@ -128,7 +130,7 @@ def _recase(table: bytes, text: str) -> str:
 
 
 def _split(run: Run, text: str, mark: str) -> list[str]:
-    run.charge(text.count(mark))
+    run.charge(2 * text.count(mark))
     return text.split(mark) if mark else list(text)
 
 
@@ -406,9 +408,9 @@ _with_run("==", "any any", "bool", equal)
 _with_run("!=", "any any", "bool", lambda run, left, right: not equal(run, left, right))
 _with_run("in", "any list", "bool", _among)
 _with_run("in", "any map", "bool", lambda run, key, to: look_up(run, to, key) is not ABSENT)
-_define("contains", "string string", "bool", operator.contains)
-_define("indexOf", "string string", "int", _find)
-_define("indexOf", "string string int", "int", _find)
+_with_run("contains", "string string", "bool", lambda *args: _find(*args) >= 0)
+_with_run("indexOf", "string string", "int", _find)
+_with_run("indexOf", "string string int", "int", _find)
 _define("startsWith", "string string", "bool", str.startswith)
 _define("endsWith", "string string", "bool", str.endswith)
 _with_run("matches", "string string", "bool", _matches)

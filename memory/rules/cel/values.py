@@ -138,6 +138,7 @@ class Run:
 
     def charge(self, steps: int) -> None:
         if steps > self.left:
+            self.left -= 10_000  # Or a loop would go on trying it.
             raise Spent
         self.left -= steps
 
