@@ -1,6 +1,6 @@
 """How fast the debugger opens and searches many conversations.
 
-    python benchmarks/conversations.py LOG [--conversations 10000]
+    python benchmarks/conversations.py LOG [--conversations 10000] [--turns 1000000]
 
 LOG is a log in the plain format. Its conversations are repeated under new ids, once as a log and
 once as recorded turns. Each measurement is a new process, so starting Python and importing count.
@@ -9,6 +9,7 @@ once as recorded turns. Each measurement is a new process, so starting Python an
 import argparse
 import asyncio
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -30,37 +31,38 @@ def write_log(source: Path, out: Path, size: int) -> Path:
 
 
 def write_turns(source: Path, root: Path, size: int) -> Path:
-    """Only the files that listing and searching read."""
-    from mpr.conversations.model import calls_in, request_of
-    from mpr.conversations.readers import read_logs
-    from mpr.conversations.recorded import FORMAT, RecordedTurn
-    from mpr.conversations.store import Conversations
+    """Each conversation is saved once. Its row is then copied in SQL, which is much quicker."""
+    import sqlalchemy as sa
 
-    store = Conversations(root)
-    for each in islice(cycle(read_logs(source)), size):
-        path, events = store.claim("default", None), each["events"]
-        store.save(
-            path, RecordedTurn(format=FORMAT, previous=None, gap=False, events=events, own=0)
-        )
-        listing = {"time": f"{path.parent.name}T12:00:00+00:00", "actor": "", "rules": []}
-        listing |= {"request": request_of(each)[:300], "previous": None, "thread": None}
-        listing |= {"tools": sorted({call["name"] for call in calls_in(events)})}
-        store.add_to_index(path, listing | {"passed": each.get("passed")})
+    from mpr import sql
+    from mpr.conversations.readers import read_logs
+    from mpr.conversations.store import ConversationStore
+    from mpr.conversations.tables import turns, uses
+
+    store, saved = ConversationStore(root), 0
+    for each in islice(read_logs(source), size):
+        store.save("default", each)
+        saved += 1
+    with sql.writing(store.engine) as db:
+        for first in range(saved, size, saved):
+            for table, key in ((turns, turns.c.seq), (uses, uses.c.turn)):
+                new = {name: turns.c[name] + f"-{first}" for name in ("id", "task", "branch")}
+                new[key.name] = key + first
+                copies = sa.select(*(new.get(column.name, column) for column in table.c))
+                copies = copies.where(key <= min(saved, size - first))
+                db.execute(table.insert().from_select(list(table.c), copies))
+    store.close()
     return root
 
 
 async def in_the_app(path: Path, began: float) -> None:
-    from mpr.process import collect_less_often
-
     import_module("mpr.cli")
-    collect_less_often()  # As the command does.
     from debugger import drawn
 
-    from mpr.debugger.conversations.app import Reviewer
-    from mpr.debugger.opening import open_conversations
+    from mpr.debugger.app import Debugger
+    from mpr.debugger.sources import open_conversations
 
-    view = open_conversations(path, {})
-    app = Reviewer(view)
+    app = Debugger(open_conversations(path, {}))
 
     async def until(name: str, since: float, done: Callable[[], object]) -> None:
         while not done():
@@ -71,27 +73,29 @@ async def in_the_app(path: Path, began: float) -> None:
     async with app.run_test(size=(120, 40)):
         screen = app.screen
         await until("mpr debug, to the first rows", began, lambda: screen.rows)
-        await until(
-            "to all rows", began, lambda: view.loaded and len(screen.rows) == len(view.rows)
-        )
+        await until("to the totals", began, lambda: screen.headline)
         for name, word in zip(("a search at once", "the next search"), WORDS, strict=True):
-            before, start, screen.search.value = screen.rows, time.time(), word
-            await until(name, start, lambda before=before: screen.rows is not before)
+            start, screen.headline, screen.search.value = time.time(), "", word
+            await until(name, start, lambda: screen.headline)
 
 
 def measure(name: str, path: Path) -> None:
     print(name, flush=True)
     subprocess.run([sys.executable, __file__, path, "--app", str(time.time())], check=True)
-    for flags in ([], ["--search", WORDS[0]]):
-        began, command = time.time(), [sys.executable, "-m", "mpr", "show", path, *flags]
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-        print(f"  {' '.join(['mpr show', *flags])}: {time.time() - began:.2f} s", flush=True)
+    for words in (["show"], ["show", "--search", WORDS[0]], ["impact"]):
+        began, command = time.time(), [sys.executable, "-m", "mpr", *words, path]
+        child = subprocess.Popen(command, stdout=subprocess.DEVNULL)
+        _, status, usage = os.wait4(child.pid, 0)
+        assert status == 0
+        cost = f"{time.time() - began:.2f} s, {usage.ru_maxrss / 1024:.0f} MB"
+        print(f"  mpr {' '.join(words)}: {cost}", flush=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("log", type=Path)
     parser.add_argument("--conversations", type=int, default=10_000)
+    parser.add_argument("--turns", type=int, default=10_000)
     parser.add_argument("--app", type=float, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.app:
@@ -101,4 +105,5 @@ if __name__ == "__main__":
             size = options.conversations
             log = write_log(options.log, Path(folder, "log.jsonl"), size)
             measure(f"a log of {size:,} conversations, {log.stat().st_size / 1e6:.0f} MB", log)
-            measure("as recorded turns", write_turns(options.log, Path(folder, "turns"), size))
+            recorded = write_turns(options.log, Path(folder, "turns"), options.turns)
+            measure(f"{options.turns:,} recorded turns", recorded)

@@ -49,16 +49,15 @@ async def drawn(app: Any) -> None:
 
 async def measure(path: Path, began: float) -> None:
     """In a new process, so that starting Python and importing count."""
-    from mpr.process import collect_less_often
-
     import_module("mpr.cli")
-    collect_less_often()  # As the command does.
     from mpr.debugger.app import Debugger
-    from mpr.debugger.run_view import RunView
+    from mpr.debugger.runs import RunView
 
     app = Debugger(RunView(path))
 
     async with app.run_test(size=(120, 40)) as pilot:
+        while not app.screen.rows:
+            await asyncio.sleep(0.01)
         await drawn(app)
         print(f"open, from the start of the process: {time.time() - began:.2f} s")
         for name, key in (("next task", "down"), ("next step", "l"), ("next episode", "L")):

@@ -1,7 +1,7 @@
 import shutil
 
 import pytest
-from debugged import LEARNED, HostileVault, cli, conversation, recorded, trained
+from debugged import LEARNED, HostileVault, cli, recorded, trained
 from piloted import drive
 
 from mpr.errors import InputError
@@ -16,12 +16,13 @@ def test_the_run_is_filtered_searched_and_summed_up(run):
     async def script(user):
         assert "Fetch the jade, then go. ✗ ✓ lost" in await user.press()
         assert "attempt 2 · won" in await user.press("right")
-        assert "lost: 3 episodes of 3 tasks" in await user.press("f")
+        assert "lost: 3 episodes" in await user.press("f")
         found = await user.press("slash", *"opal", "enter")
-        assert "lost: 1 episode of 1 task" in found and "jade" not in found
+        assert "lost, search opal: 1 episode" in found and "jade" not in found
         assert "3 episodes" in await user.press("escape")
         assert "Solved by task type" in await user.press("o")
-        assert "Everywhere" in await user.press("escape", "question_mark")
+        keys = await user.press("escape", "question_mark")
+        assert "Everywhere" in keys and "filter by tool" not in keys
 
     drive(run, script, size=(80, 24))
 
@@ -97,24 +98,15 @@ def test_markup_and_escapes_are_shown_as_text(tmp_path):
 
 def test_a_recorded_run_opens_in_every_view(tmp_path):
     async def script(user):
-        assert "The action had no effect." in await user.press("enter", "p", "r", "B", "n")
-        assert "saw Find x." in await user.press("L")
+        assert "The action had no effect." in await user.press("enter", "p", "B", "n")
+        assert "This run had no rules." in await user.press("r")
+        assert "saw Find x." in await user.press("escape", "L")
         assert "first differ at step 1" in await user.press("c")
         # The message begins with a path, so on the screen it may wrap anywhere.
         assert "rebuild" in await user.press("escape", "f", "enter")
         assert "does not say how to rebuild" in str(user.app.screen.query_one("#status").render())
 
     drive(recorded(tmp_path / "run"), script)
-
-
-def test_a_turn_of_the_middleware_opens_before_it_is_judged(tmp_path):
-    async def script(user):
-        assert "Refund my order. ? unjudged" in await user.press()
-        assert "because action.args.amount = 900" in await user.press("enter")
-        reply = await user.press("l")
-        assert "Done." in reply and "no effect" not in reply
-
-    drive(conversation(tmp_path), script)
 
 
 def test_without_a_terminal_the_command_points_to_show(run):

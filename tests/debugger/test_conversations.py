@@ -1,21 +1,20 @@
 import json
+import re
+import shlex
 import shutil
 import zipfile
 
 import pytest
-from debugged import HOSTILE, SHOWN, cli, files_in, logged
+from debugged import SHOWN, cli, files_in, logged, served
 from fake_embeddings import WordEmbeddings
-from langgraph.checkpoint.memory import InMemorySaver
-from middleware_shop import LIMIT, Shop, lesson, refund
+from middleware_shop import LIMIT, lesson
 from places import ROOT
 from scripted import ScriptedServer
 
-from mpr import Rule
-from mpr.debugger.conversations.listing import Filter
-from mpr.debugger.opening import open_conversations
+from mpr.conversations.store import address_of, store_for
+from mpr.debugger.sources import open_conversations
+from mpr.debugger.views import Filter
 from mpr.errors import InputError
-
-ADVICE = Rule(text="Refund my order only once.")
 
 
 @pytest.fixture(scope="module")
@@ -24,17 +23,8 @@ def log(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def recorded(tmp_path_factory):
-    """A thread of two turns, and a turn in another namespace."""
-    folder = tmp_path_factory.mktemp("recorded")
-    host = {"checkpointer": InMemorySaver()}
-    shop = Shop(folder, LIMIT, ADVICE, memory=folder / "memory", host=host)
-    thread = {"config": {"configurable": {"thread_id": "t1"}}}
-    first = shop.run(refund(900), refund(100), **thread)["mpr_run_id"]
-    second = shop.run(("note", {"text": HOSTILE}), say="And note this.", **thread)["mpr_run_id"]
-    other = Shop(folder, memory=folder / "memory", namespace="acme").run(refund(7))["mpr_run_id"]
-    shop.rules.memory().close()
-    return folder, first, second, other
+def memory(tmp_path_factory):
+    return served(tmp_path_factory.mktemp("served"))
 
 
 def show(*arguments):
@@ -55,26 +45,33 @@ def rows(*arguments):
         ("--search FINALLY", "fair"),
         ("--search josé", "big"),
         ("--search brief", ""),
+        ("--search 'finally paid'", "fair"),
+        ("""--search '"finally paid"'""", ""),
+        ("""--search '"PAID.  finally" order'""", "fair"),
         ("--rule r", "big fair"),
     ],
 )
 def test_a_log_is_filtered_and_searched(log, flags, expected):
-    assert list(rows(log[0], "--memory", log[1], *flags.split())) == expected.split()
+    assert list(rows(log[0], "--memory", log[1], *shlex.split(flags))) == expected.split()
 
 
-def test_a_search_does_not_wait_for_the_rest_of_a_log(log, tmp_path):
-    view = open_conversations(shutil.copy(log[0], tmp_path / "log.jsonl"), {})
-    found = [[row.id for row in view.listed(Filter(search="finally"))] for _ in view.loading(True)]
-    assert found[0] == [] and found[-1] == ["fair"]
+def test_a_log_is_listed_before_it_is_all_read_and_is_read_once(log, tmp_path):
+    view, read = open_conversations(shutil.copy(log[0], tmp_path / "log.jsonl"), {}), []
+    assert next(view.rows(Filter(search="finally"), read.append)).id == "fair" and read == [1, 2]
+    assert view.totals().threads == 3
     (tmp_path / "log.jsonl").unlink()
-    assert [row.id for row in view.listed(Filter(search="josé"))] == ["big"]
+    assert [row.id for row in view.rows(Filter(search="josé"))] == ["big"]
 
 
-def test_what_is_not_known_is_said_so(log, recorded):
+def test_what_is_not_known_is_said_so(log):
     text = show(log[0], "sma")
     assert "verdict unjudged" in text and "result not recorded" in text
-    (turn,) = recorded[0].glob(f"*/*/*/{recorded[1]}")
-    assert "solved not judged yet" in show(turn) and "calls are not recorded" in show(turn)
+
+
+def test_each_command_says_what_it_read(log, memory, tmp_path):
+    for command in (["show"], ["show", "--json"], ["report", "--out", tmp_path / "out.html"]):
+        assert "3 conversations, 3 calls and 2 verdicts" in cli(*command, log[0]).stderr
+    assert "Read 2 conversations" in cli("show", memory, "first").stderr
 
 
 def test_a_mistyped_memory_and_a_broken_line_are_reported(log, tmp_path):
@@ -88,61 +85,80 @@ def test_a_long_result_folds(log):
     assert "Finally." not in show(log[0], "fair") and "Finally." in show(log[0], "fair", "--unfold")
 
 
-def test_a_thread_reads_as_a_chat(recorded):
-    folder, first, _, _ = recorded
-    text = show(folder / "memory", first)
-    parts = ["Turn 1 of 2", ADVICE.text, "user Refund my order.", "amount=900", "refused"]
-    parts += [LIMIT.text, "result Refunded 100", "agent Done.", "Turn 2 of 2", SHOWN]
-    for part in parts:
+def test_a_thread_reads_as_a_chat_that_says_what_is_cut_masked_and_held(memory):
+    text = show(memory, "chat-7")
+    assert "hunter2" not in text
+    parts = ["Turn 1 of 2", "Refund only once.", "user Refund my order.", "amount=900", "refused"]
+    parts += ["result Refunded 100", "agent Done.", "Turn 2 of 2", "passed, judged by a model"]
+    parts += [
+        "cut The result",
+        "masked 1 secret",
+        SHOWN[:30],
+        "sub-agent Its own call, inside helper",
+    ]
+    for part in [*parts, "cut text:", "held reply It is all refunded.", "agent Noted."]:
         assert part in text
         text = text.partition(part)[2]
 
 
-def test_a_memory_a_namespace_and_a_day_open_and_nothing_changes(recorded):
-    folder, _, second, other = recorded
-    before, memory = files_in(folder), folder / "memory"
-    assert list(rows(memory)) == list(rows("--memory", memory)) == [other, second]
-    assert list(rows(memory, "--search", "refunded 100.0")) == [second]
-    (turn,) = folder.glob(f"*/*/*/{other}")
-    for place in ([memory, "--namespace", "acme"], [turn.parent], [turn.parents[1]]):
-        assert list(rows(*place)) == [other]
-    assert show(turn.parent).startswith("memory · acme · 20")
-    assert "0 rules to decide on" in show(memory, "--rules") and files_in(folder) == before
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("", "other second"),
+        ("--namespace acme", "other"),
+        ("--only held", "second"),
+        ("--only failed", ""),
+        ("--tool note", "second"),
+        ("--search 'gift card'", "other second"),
+        ("""--search '"Gift card"'""", "second"),
+        ("--search chat-7", "second"),
+        ("--rule r0123abcd", "second"),
+        ("--until 2020-01-01", ""),
+    ],
+)
+def test_recorded_turns_are_filtered_and_searched(memory, flags, expected):
+    assert list(rows(memory, *shlex.split(flags))) == expected.split()
+
+
+def test_every_name_of_the_turns_opens_them_and_nothing_changes(memory):
+    before, store = files_in(memory.parent), store_for(memory)
+    for place in (["--memory", memory], [store.folder], ["--conversations", store.folder]):
+        assert list(rows(*place)) == ["other", "second"]
+    assert "user A card, as a gift." in show(address_of(store, "acme", "other"))
+    assert LIMIT.text in show(
+        store.folder, "--rule", "r" + show(memory, "first").split("refused r")[1][:6]
+    )
+    assert "0 rules to decide on" in show(memory, "--rules") and files_in(memory.parent) == before
+
+
+def test_an_agent_with_tools_has_no_episodes_to_win_or_lose(memory, log):
+    places = ([memory], [memory, "first"], [log[0], "--memory", log[1], "--rules"])
+    printed = [show(*each) for each in places] + [cli("impact", memory).stdout]
+    assert not re.search(r"\b(episodes?|won|lost|runs?)\b", " ".join(printed))
 
 
 def test_conversations_of_the_first_release_open(tmp_path):
     zipfile.ZipFile(ROOT / "tests/samples/conversations-v1.zip").extractall(tmp_path)
-    root = next(tmp_path.rglob("run.json")).parents[3]
+    turn = next(tmp_path.rglob("run.json")).parent
+    root = turn.parents[2]
+    assert "Turn 1 of" in show(turn)
     assert (ids := rows(root)) and all("user" in show(root, id_) for id_ in ids)
 
 
-def test_feedback_on_a_turn_and_on_a_thread_is_signed_and_learned_from(
-    recorded, tmp_path, monkeypatch
-):
+def test_feedback_on_a_turn_and_on_a_thread_is_signed_and_trusted(tmp_path, monkeypatch):
     monkeypatch.setattr("mpr.memory.recall.embedding.open_embeddings", lambda _: WordEmbeddings())
-    folder, first, second, other = recorded
-    memory = shutil.copytree(folder, tmp_path / "copy") / "memory"
-    (day,) = {turn.parent for turn in tmp_path.glob(f"copy/*/*/*/{first}")}
-    old = shutil.copytree(day, day.with_name("2001-01-01"))
-    cli("feedback", other, "--memory", memory, "--namespace", "acme", "--passed", "--by", "ana")
-    assert "passed (by ana" in show(memory, other) and old.exists()
-    shutil.rmtree(old)
-    with ScriptedServer(lambda body: lesson()) as server:
+    memory, advice = served(tmp_path), {"op": "add", "text": "Thank the customer at the end."}
+    cli("feedback", "other", "--memory", memory, "--namespace", "acme", "--passed", "--by", "ana")
+    assert "passed (by ana" in show(memory, "other")
+    with ScriptedServer(lambda body: lesson(advice)) as server:
         model = ["--model", "openai:scripted", "--base-url", server.url]
-        cli(
-            "feedback",
-            "t1",
-            "--thread",
-            "--memory",
-            memory,
-            "--failed",
-            "--comment",
-            "Rude.",
-            *model,
-        )
+        verdict = ["--thread", "--failed", "--comment", "Rude."]
+        cli("feedback", "chat-7", "--memory", memory, *verdict, *model)
     assert "Rude." in json.dumps(server.requests[0])
-    assert rows(memory) == {other: "passed", second: "failed"}
-    assert "for the whole thread" in (text := show(memory, first)) and "It paid too much." in text
+    assert rows(memory) == {"other": "passed", "second": "failed"}
+    assert "for the whole thread" in (text := show(memory, "first")) and "It paid too much." in text
+    (rule,) = json.loads(show(memory, "--rules", "--json"))["rules"]
+    assert rule["text"] == advice["text"] and not rule.get("threads")
 
 
 def test_feedback_on_a_log_leaves_it_alone_and_outranks_it(tmp_path):
@@ -170,6 +186,10 @@ def test_feedback_on_a_log_leaves_it_alone_and_outranks_it(tmp_path):
         ("show LOG big --step 1", "applies only to a run"),
         ("show --memory nowhere", "There is no memory"),
         ("show nowhere.jsonl", "does not exist"),
+        ("show mysql://localhost/turns", "postgresql"),
+        ("show LOG --only error", "Use one of: all, failed"),
+        ("impact MEMORY --since monday", "not a date"),
+        ("impact nowhere", "does not exist"),
         ("show", "Name a run, a log or a memory"),
         ("feedback big --memory MEMORY", "Give one verdict"),
         ("feedback big --memory MEMORY --failed", "--log FILE"),

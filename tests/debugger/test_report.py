@@ -7,9 +7,9 @@ from debugged import (
     SHOWN,
     HostileVault,
     cli,
-    conversation,
     logged,
     recorded,
+    served,
     trained,
 )
 from playwright.sync_api import expect, sync_playwright
@@ -38,7 +38,7 @@ def open_report(browser):
 
     def open_(run, *flags):
         cli("report", run, *flags)
-        opened.append(run.with_suffix(".html").as_uri())
+        opened.append(next(run.parent.glob("*.html")).as_uri())
         page.goto(opened[-1])
         return page
 
@@ -49,8 +49,8 @@ def open_report(browser):
 
 def test_the_report_is_stepped_through_and_filtered(open_report, tmp_path):
     page = open_report(trained(tmp_path / "run"))
-    expect(page.locator("#curve circle")).to_have_count(2)
-    expect(page.locator("#groups")).to_contain_text("opal1 of 1")
+    expect(page.locator("svg circle")).to_have_count(2)
+    expect(page.locator("#overview-tab")).to_contain_text("opal1 of 1")
     expect(page.locator("#facts")).to_contain_text("cost unknown")
 
     page.click("nav >> text=Episodes")
@@ -66,10 +66,10 @@ def test_the_report_is_stepped_through_and_filtered(open_report, tmp_path):
     expect(page.locator("#page")).to_contain_text("raw replyThought: Out.")
     page.keyboard.press("p")
 
-    page.select_option("#filter", "lost")
-    expect(page.locator("#tasks a")).to_have_count(3)
+    page.select_option("#only", "lost")
+    expect(page.locator("#rows a")).to_have_count(3)
     page.fill("#search", "Opal")
-    expect(page.locator("#tasks a")).to_have_count(1)
+    expect(page.locator("#rows a")).to_have_count(1)
 
     page.locator("#page a", has_text=LEARNED["text"]).first.click()
     expect(page.locator("#rule")).to_contain_text("written by a model")
@@ -93,7 +93,7 @@ def test_on_a_phone_the_step_is_in_view_and_the_lists_are_whole(open_report, tmp
 def test_markup_and_escapes_are_shown_as_text(open_report, tmp_path):
     page = open_report(trained(tmp_path / "run", HostileVault(1)))
     page.click("nav >> text=Episodes")
-    for place in ("#page", "#tasks", "#goal"):
+    for place in ("#page", "#rows", "#title"):
         expect(page.locator(place)).to_contain_text(SHOWN)
     assert (page.locator("img").count(), page.locator("script").count()) == (0, 2)
 
@@ -110,25 +110,39 @@ def test_a_recorded_run_with_a_lost_file_still_has_a_report(open_report, tmp_pat
     expect(page.locator("#page")).to_contain_text("Find x.")
 
 
-def test_a_turn_of_the_middleware_has_a_report(open_report, tmp_path):
-    page = open_report(conversation(tmp_path))
-    page.click("nav >> text=Episodes")
-    expect(page.locator("#page")).to_contain_text("action.args.amount = 900")
-    expect(page.locator("#tasks a")).to_have_text("1 ?")
+def test_recorded_turns_have_charts_and_a_filter_for_holds(open_report, tmp_path):
+    page = open_report(served(tmp_path))
+    expect(page.locator("#overview-tab")).to_contain_text("Refunds over 500 need a manager.1 of 2")
+    expect(page.locator("#overview-tab svg")).to_have_count(2)
+    page.click("nav >> text=Conversations")
+    page.fill("#search", '"gift card"')
+    expect(page.locator("#rows a")).to_have_text("? unjudged · 2 held")
+    page.fill("#search", "")
+    page.select_option("#only", "held")
+    page.click("#rows a")
+    page.keyboard.press("n")
+    expect(page.locator("#page .here")).to_contain_text("action.args.amount = 900")
+
+
+def test_a_report_is_its_owners_alone_even_in_place_of_an_older_one(tmp_path):
+    (out := tmp_path / "report.html").touch(0o644)
+    cli("report", served(tmp_path), "--out", out)
+    assert out.stat().st_mode & 0o077 == 0 and "Refund my order." in out.read_text()
 
 
 def test_conversations_are_filtered_read_and_reviewed_as_text(open_report, tmp_path):
     log, memory = logged(tmp_path, request=f"Refund it. {HOSTILE}")
     page = open_report(log, "--memory", memory)
-    expect(page.locator("#chat")).to_contain_text(SHOWN)
-    page.select_option("#verdict", "failed")
+    page.click("nav >> text=Conversations")
+    expect(page.locator("#page")).to_contain_text(SHOWN)
+    page.select_option("#only", "failed")
     expect(page.locator("#rows a")).to_have_count(1)
     page.fill("#search", "no such word")
     expect(page.locator("#rows a")).to_have_count(0)
-    page.click("nav >> text=Review")
-    expect(page.locator("#rule")).to_contain_text("1 of 1 failed run")
+    page.click("nav >> text=Rules")
+    expect(page.locator("#rule")).to_contain_text("1 of 1 that failed")
     page.locator("#rule a", has_text="amount=600").click()
-    expect(page.locator("#chat .here")).to_contain_text("would stop")
+    expect(page.locator("#page .here")).to_contain_text("would stop")
     assert (page.locator("img").count(), page.locator("script").count()) == (0, 2)
 
 

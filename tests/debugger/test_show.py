@@ -6,7 +6,7 @@ import sys
 import pytest
 from debugged import LEARNED, SHOWN, HostileVault, cli, recorded, trained
 
-from mpr.debugger.run_view import RunView
+from mpr.debugger.runs import RunView
 from mpr.errors import InputError
 
 
@@ -90,7 +90,7 @@ def test_a_half_written_last_line_is_left_for_later(run, tmp_path):
     copy = shutil.copytree(run, tmp_path / "copy")
     with (copy / "events.jsonl").open("ab") as file:
         file.write(b'{"type":"episode","id":"cut')
-    assert len(RunView(copy).rows()) == 6
+    assert len(RunView(copy).played()) == 6
 
 
 def test_other_folders_and_newer_formats_get_a_clear_message(run, tmp_path):
@@ -121,8 +121,7 @@ def test_bad_input_names_the_fix(run, arguments, message):
 
 def test_reading_imports_neither_langgraph_nor_chroma():
     code = (
-        "import sys, mpr.cli, mpr.debugger.app, mpr.debugger.report, mpr.debugger.plain\n"
-        "import mpr.debugger.conversations.app, mpr.debugger.opening\n"
+        "import sys, mpr.cli, mpr.debugger.app, mpr.debugger.report\n"
         "print([m for m in ('langgraph', 'langchain_core', 'chromadb') if m in sys.modules])"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"

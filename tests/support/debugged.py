@@ -4,7 +4,7 @@ import json
 import re
 
 from fake_embeddings import WordEmbeddings
-from middleware_shop import LIMIT, Shop, refund
+from middleware_shop import LIMIT
 from scripted import ScriptedModel
 from typer.testing import CliRunner
 from vault import Vault, Visit
@@ -12,6 +12,7 @@ from vault import Vault, Visit
 import mpr
 from mpr import Rule, RuleMemory
 from mpr.cli import app
+from mpr.conversations.store import store_for
 from mpr.rule import StoredRule, rule_id
 from mpr.runs.journal import RunJournal, new_header
 
@@ -103,7 +104,9 @@ def cli(*arguments, typed=None):
 
 
 def files_in(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    """But for SQLite's journal, which a reader makes too."""
+    paths = (path for path in folder.rglob("*") if not path.name.endswith(("-wal", "-shm")))
+    return {path: path.read_bytes() for path in paths if path.is_file()}
 
 
 def recorded(out):
@@ -121,10 +124,46 @@ def recorded(out):
     return out
 
 
-def conversation(folder):
-    """A turn as the middleware records it: a refused call, one that ran, and no verdict yet."""
-    shop = Shop(folder, LIMIT)
-    return shop.rules.conversation(shop.run(refund(900), refund(100))["mpr_run_id"])
+def said(by, text, **fields):
+    return {"type": "said", "by": by, "text": text, **fields}
+
+
+def called(name, args=None, status="ok", rule=None, facts=None, **fields):
+    """A call as the guard records it. With a `rule`, that rule held it."""
+    call = {"type": "call", "id": f"{name}-{args}", "name": name, "args": args or {}}
+    call |= {"status": status, "result": "Done." if status == "ok" else None}
+    if rule:
+        call["status"] = "refused" if status == "ok" else status
+        call["rejection"] = {"layer": "rule", "rule": rule, "reason": "No.", "facts": facts or {}}
+    return call | fields
+
+
+def served(folder):
+    """A memory and its recorded turns: a thread of two with a held call and a held reply, and a
+    turn in another namespace. Gives the memory's folder."""
+    memory = RuleMemory(folder / "memory", embeddings=WordEmbeddings())
+    limit, advice = memory.add(LIMIT).id, memory.add(Rule(text="Refund only once.")).id
+    first = [
+        said("user", "Refund my order."),
+        called("refund", {"amount": 900}, rule=limit, facts={"action.args.amount": 900}),
+        called("refund", {"amount": 100}, result="Refunded 100 to the gift card."),
+        said("agent", "Done."),
+    ]
+    second = [
+        said("user", "And note this."),
+        called("helper", {"password": "hunter2hunter2"}, id="outer", cut=True),
+        called("note", {"text": HOSTILE}, parent="outer", cut_args=["text"]),
+        called("(reply)", {"text": "It is all refunded."}, rule="r0123abcd"),
+        said("agent", "Noted."),
+    ]
+    store, thread = store_for(folder / "memory"), {"task": "t", "thread": "chat-7"}
+    store.save("default", {"id": "first", "events": first, "recalled": [advice], **thread})
+    verdict = {"passed": True, "judged_by": "model", "judged_from": len(first)}
+    store.save("default", {"id": "second", "events": first + second, **verdict, **thread}, "first")
+    store.save("acme", {"id": "other", "events": [said("user", "A card, as a gift.")]})
+    store.close()
+    memory.close()
+    return folder / "memory"
 
 
 def awaiting(location, rule, **fields):
@@ -144,7 +183,7 @@ def logged(folder, request="Refund my order."):
             {"role": "system", "content": "Be brief."},
             {"role": "user", "content": request},
             {"role": "assistant", "content": "", "tool_calls": [call]},
-            *[{"role": "tool", "tool_call_id": "c1", "content": result}] * bool(result),
+            *([{"role": "tool", "tool_call_id": "c1", "content": result}] if result else []),
         ]
         return json.dumps({"id": id_, "messages": messages, "time": f"2025-01-{day}", **verdict})
 

@@ -3,9 +3,8 @@
 import asyncio
 
 from mpr.debugger.app import Debugger
-from mpr.debugger.conversations.app import Reviewer
-from mpr.debugger.opening import open_conversations
-from mpr.debugger.run_view import RunView
+from mpr.debugger.runs import RunView
+from mpr.debugger.sources import open_conversations
 
 
 class User:
@@ -21,7 +20,8 @@ class User:
         """What the screen then shows, with its spaces squeezed."""
         await self.pilot.press(*keys)
         for _ in range(2):  # Finished work may open a screen that starts more.
-            await self.app.workers.wait_for_complete()
+            while any(not each.is_finished for each in self.app.workers):
+                await asyncio.sleep(0.01)
             await self.pilot.pause()
         strips = self.app.screen._compositor.render_strips()
         return " ".join(" ".join(strip.text for strip in strips).split())
@@ -33,7 +33,7 @@ def drive(path, script, size=(140, 50), episode=None):
 
 
 def review(path, script, size=(100, 40), **flags):
-    _run(Reviewer(open_conversations(path, flags, by="ana")), script, size)
+    _run(Debugger(open_conversations(path, flags, by="ana")), script, size)
 
 
 def _run(app, script, size):

@@ -1,19 +1,15 @@
 """`mpr feedback`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Option
 
 from mpr.cli import options as o
 from mpr.cli.output import note, print_json, say
 from mpr.cli.rule_options import By
-from mpr.cli.view import Kept
 from mpr.errors import InputError
 from mpr.text import one_line
-
-if TYPE_CHECKING:
-    from mpr.records import Decision
 
 
 def feedback(
@@ -29,33 +25,30 @@ def feedback(
     model: Annotated[str | None, Option(help="The model that learns from a failed turn.")] = None,
     base_url: o.BaseUrl = None,
     namespace: o.Namespace = None,
-    conversations: Kept = None,
+    conversations: o.Conversations = None,
     by: By = None,
     json: o.Json = False,
 ) -> None:
     """Say whether a conversation passed or failed, and learn from it if a model is named."""
     from mpr.config import load_config
-    from mpr.debugger.conversations import judging
-    from mpr.debugger.opening import open_conversations
+    from mpr.debugger.sources import NO_MEMORY, RecordedView, open_conversations
 
     if passed == failed:
         raise InputError("Give one verdict: --passed or --failed.")
-    flags = {"memory": memory, "namespace": namespace, "model": model, "base_url": base_url}
-    config = load_config(flags)
-    if config.memory is None:
-        raise InputError(judging.NO_MEMORY)
-    decisions: list[Decision] = []
-    if log is None:
-        where = (conversations, config.namespace or "default", id)
-        decisions = judging.judge_turn(config, *where, passed, comment, thread, by)
-        after = "" if judging.teacher(config) else "No model is named, so no rule was written."
+    flags = {"memory": memory, "namespace": namespace, "conversations": conversations}
+    flags |= {"model": model, "base_url": base_url}
+    if load_config(flags).memory is None:
+        raise InputError(NO_MEMORY)
+    source = open_conversations(log, flags, by)
+    if isinstance(source, RecordedView):
+        decisions = source.feedback(source.namespace, id, passed, comment, thread)
+        after = "" if source.teacher() else "No model is named, so no rule was written."
     elif model:
         raise InputError("--model learns from recorded turns. For a log, run `mpr learn` after.")
     else:
-        view = open_conversations(log, flags, conversations, by).load()
-        chat = view.chat(view.find(id))
-        view.judge(chat, passed, comment, None)
-        id, after = chat.row.id, "The next `mpr learn` on this log and memory will use that."
+        chat = source.open(id)
+        decisions = source.judge(chat, passed, comment)
+        id, after = chat.id, "The next `mpr learn` on this log and memory will use that."
     if json:
         print_json({"id": id, "passed": passed, "comment": comment, "decisions": decisions})
         return

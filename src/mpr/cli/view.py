@@ -1,7 +1,9 @@
-"""`mpr show`, `debug` and `report`, on a run or on conversations."""
+"""`mpr show`, `debug`, `report` and `impact`."""
 
 import sys
+from collections.abc import Iterator, Mapping
 from importlib.util import find_spec
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -14,29 +16,28 @@ from mpr.cli.rule_options import By
 from mpr.errors import InputError
 
 if TYPE_CHECKING:
-    from mpr.debugger.conversations.listing import ConversationsView, Filter
+    from mpr.debugger.views import Document, Filter, Source
 
 app = typer.Typer()
 
 Where = Annotated[
-    Path | None,
-    Argument(help="A run, a log, a memory, or a folder of recorded turns. Default: --memory."),
+    str | None,
+    Argument(help="A run, a log, a memory, or recorded turns' folder or URL. Default: --memory."),
 ]
 Which = Annotated[
     str | None,
-    Argument(help="An episode's or a conversation's id, or a part of it, or a task's id."),
+    Argument(help="An episode's, task's, conversation's or thread's id. Its start will often do."),
 ]
 Only = Annotated[
     str,
-    Option(help="In a run: lost, won, error, rejected, trial. Else: failed, passed, unjudged."),
+    Option(help="failed, passed, unjudged or held. In a run: lost, won, error, rejected or trial."),
 ]
-Search = Annotated[str, Option(help="List only what holds all of these words.")]
+Search = Annotated[str, Option(help="Only what holds all of these words, or this '\"phrase\"'.")]
 Tool = Annotated[str, Option(help="Only conversations that call this tool.")]
 Since = Annotated[str, Option(help="Only conversations from this day on, such as 2025-01-31.")]
 Until = Annotated[str, Option(help="Only conversations up to and on this day.")]
-Kept = Annotated[
-    Path | None, Option(help="The memory's recorded turns, if they are not beside it.")
-]
+Unfold = Annotated[bool, Option("--unfold", help="Add long texts and routine detail.")]
+FOR_CONVERSATIONS = ("tool", "since", "until", "memory", "namespace", "conversations")
 PROBLEMS_SHOWN = 5
 
 
@@ -51,50 +52,47 @@ def show(
     tool: Tool = "",
     since: Since = "",
     until: Until = "",
+    limit: Annotated[
+        int | None, Option(min=0, help="List at most this many, or 0 for all. Of threads: 500.")
+    ] = None,
     rules: Annotated[
         bool, Option("--rules", help="List a run's rules, or those that await a decision.")
     ] = False,
     rule: Annotated[str | None, Option(help="One rule, and where it acted or would have.")] = None,
-    unfold: Annotated[bool, Option("--unfold", help="Add the routine detail.")] = False,
+    unfold: Unfold = False,
     memory: o.Memory = None,
     namespace: o.Namespace = None,
-    conversations: Kept = None,
+    conversations: o.Conversations = None,
     json: o.Json = False,
 ) -> None:
-    """Print a run, an episode, conversations or a rule as plain text or JSON."""
-    from mpr.debugger.opening import is_run, open_conversations
+    """Print conversations, a run's episodes or a rule as plain text or JSON."""
+    flags = dict(locals())
+    from mpr.debugger.views import Filter, document_text, sections_text
 
     if episode is None and (step is not None or prompts):
         raise InputError("--step and --prompts are about one episode. Name it after the run.")
     if (episode is not None) + rules + (rule is not None) > 1:
         raise InputError("Name an episode, --rules or --rule, but only one of them.")
-    result: Any
-    place = {"memory": memory, "namespace": namespace}
-    if run is None or not is_run(run):
-        from mpr.debugger.conversations.listing import Filter
-
-        _refuse("a run", step=step is not None, prompts=prompts)
-        chosen = Filter(only, search, tool, rule or "", since, until)
-        opened = open_conversations(run, place, conversations)
-        result = _conversations(opened, chosen, episode, rules, unfold, json)
-        (print_json if json else print_lines)(result)
-        _problems(opened)
-        return
-    from mpr.debugger import data, plain
-    from mpr.debugger.run_view import RunView
-
-    view = RunView(run)
-    _refuse("conversations", tool=tool, since=since, until=until, **place)
+    chosen, source = Filter(only, search, tool, rule or "", since, until), _open(run, flags)
+    if episode is None and not rules and rule is None:
+        episode = source.named
     if episode is not None:
-        which = (view.episode(episode), step, prompts)
-        result = data.episode_json(*which) if json else plain.episode_text(*which, unfold)
-    elif rule is not None:
-        result = (data.rule_json if json else plain.rule_text)(view, view.rule(rule))
+        document = source.open(episode)
+        pages = _pages(document, step, prompts)
+        if json:
+            print_json(document.json(pages, prompts))
+        else:
+            print_lines(document_text(document, pages, prompts, unfold))
     elif rules:
-        result = (data.rules_json if json else plain.rules_text)(view)
+        listed = source.rules()
+        if json:
+            print_json({"rules": [each.json(whole=False) for each in listed]})
+        else:
+            sections = [part for each in listed for part in each.brief()]
+            print_lines([source.rules_heading(listed), *sections_text(sections, unfold)])
     else:
-        result = (data.run_json if json else plain.run_text)(view, view.rows(only, search))
-    (print_json if json else print_lines)(result)
+        _list(source, chosen, source.page_size if limit is None else limit, unfold, json)
+    _finish(source)
 
 
 @app.command()
@@ -102,116 +100,161 @@ def debug(
     run: Where = None,
     episode: Which = None,
     model: Annotated[
-        str | None, Option(help="The actor of forks, or the model that learns from feedback.")
+        str | None, Option(help="The model that learns from feedback, or the actor of forks.")
     ] = None,
     base_url: o.BaseUrl = None,
     env: o.Env = None,
     data: o.Data = None,
     memory: o.Memory = None,
     namespace: o.Namespace = None,
-    conversations: Kept = None,
+    conversations: o.Conversations = None,
     by: By = None,
 ) -> None:
-    """Step through a run, or read conversations and decide on rules. Press ? for the keys."""
-    from mpr.debugger.opening import is_run, open_conversations
-
+    """Read conversations and decide on rules, or step through a run. Press ? for the keys."""
     flags = {"model": model, "base_url": base_url, "env": env, "data": data}
-    if run is not None and is_run(run):
-        from mpr.debugger.run_view import RunView
+    places = {"memory": memory, "namespace": namespace, "conversations": conversations}
+    source = _open(run, flags | places, by)
+    opened = source.open(name) if (name := episode or source.named) else None
+    if find_spec("textual") is None:
+        raise InputError("`mpr debug` needs the debug extra: pip install '.[debug]' in a clone.")
+    if not (sys.stdin.isatty() and sys.stdout.isatty()):
+        raise InputError("`mpr debug` needs a terminal (ssh -t). For a pipe, use `mpr show`.")
+    from mpr.debugger.app import Debugger
 
-        view = RunView(run)
-        _refuse("conversations", memory=memory, namespace=namespace)
-        opened = None if episode is None else view.episode(episode)
-        _require_terminal()
-        from mpr.debugger.app import Debugger
-
-        Debugger(view, opened, flags).run()
-        return
-    flags |= {"memory": memory, "namespace": namespace}
-    listing = open_conversations(run, flags, conversations, by)
-    row = None if episode is None else listing.load().find(episode)
-    _require_terminal()
-    from mpr.debugger.conversations.app import Reviewer
-
-    if error := Reviewer(listing, row).run():
+    if error := Debugger(source, opened, flags).run():
         raise error
 
 
 @app.command()
 def report(
     run: Where = None,
-    out: Annotated[Path | None, Option(help="The HTML file. Default: RUN.html, beside it.")] = None,
-    only: Annotated[str, Option(help="Only failed, passed or unjudged conversations.")] = "all",
-    search: Annotated[str, Option(help="Only conversations that hold all of these words.")] = "",
+    out: Annotated[Path | None, Option(help="The HTML file. Default: beside its source.")] = None,
+    only: Only = "all",
+    search: Search = "",
     tool: Tool = "",
     rule: Annotated[str, Option(help="Only conversations in which this rule would act.")] = "",
     since: Since = "",
     until: Until = "",
     memory: o.Memory = None,
     namespace: o.Namespace = None,
-    conversations: Kept = None,
+    conversations: o.Conversations = None,
 ) -> None:
-    """Write one HTML file with a run, or with conversations and rules. It needs no network."""
-    from mpr.debugger.opening import is_run, open_conversations
+    """Write conversations or a run, with rules and charts, to one HTML file."""
+    flags = dict(locals())
+    from mpr.debugger.report import write_report
+    from mpr.debugger.views import Filter
 
-    filters = {"search": search, "tool": tool, "rule": rule, "since": since, "until": until}
-    if run is not None and is_run(run):
-        from mpr.debugger.report import write_report
-        from mpr.debugger.run_view import RunView
-
-        view = RunView(run)
-        _refuse("conversations", only=only != "all", memory=memory, namespace=namespace, **filters)
-        say(str(write_report(view, out)))
-        return
-    from mpr.debugger.conversations import report as page
-    from mpr.debugger.conversations.listing import Filter
-
-    chosen = Filter(only, **filters)
-    opened = open_conversations(run, {"memory": memory, "namespace": namespace}, conversations)
-    rows = opened.load(texts=bool(search)).listed(chosen)
-    say(str(page.write_report(opened, rows, out or opened.report_file)))
-    if left_out := page.left_out(rows):
+    source = _open(run, flags, only_for_conversations=("rule",))
+    path, left_out = write_report(source, Filter(only, search, tool, rule, since, until), out)
+    say(str(path))
+    if left_out:
         note(f"Note: {left_out}")
-    _problems(opened)
+    _finish(source)
 
 
-def _conversations(
-    view: "ConversationsView",
-    chosen: "Filter",
-    id_: str | None,
-    rules: bool,
-    unfold: bool,
-    json: bool,
-) -> Any:
-    from mpr.debugger.conversations import output
-    from mpr.debugger.plain import sections_text
+@app.command()
+def impact(
+    place: Annotated[
+        str | None,
+        Argument(metavar="MEMORY", help="A memory, or its recorded turns. Default: --memory."),
+    ] = None,
+    since: Since = "",
+    until: Until = "",
+    unfold: Unfold = False,
+    memory: o.Memory = None,
+    namespace: o.Namespace = None,
+    conversations: o.Conversations = None,
+    json: o.Json = False,
+) -> None:
+    """Say what the rules held, what the agent did next, and whether that helped."""
+    flags = dict(locals())
+    from mpr.debugger.sources import ConversationsView
+    from mpr.debugger.views import Filter, sections_text
 
-    if rules:
-        cases = view.review.waiting()
-        return output.review_json(cases) if json else output.review_text(cases, unfold)
-    view.load(texts=bool(chosen.search))
-    if id_ is not None:
-        chat = view.chat(view.find(id_))
-        return output.chat_json(chat) if json else sections_text(chat.sections, unfold)
-    listed = (view, view.listed(chosen), view.case(chosen.rule) if chosen.rule else None)
-    return output.list_json(*listed) if json else output.list_text(*listed, unfold)
+    chosen, source = Filter(since=since, until=until), _open(place, flags)
+    if not isinstance(source, ConversationsView):
+        raise InputError(f"{place} is a run, which `mpr show` sums up. Name an agent's memory.")
+    found = source.impact(chosen.since, chosen.until)
+    if json:
+        print_json(found.json() | {"problems": source.problems()})
+    else:
+        print_lines(sections_text(found.overview().sections, unfold))
+    _problems(source)
 
 
-def _problems(view: "ConversationsView") -> None:
-    problems = view.problems()
+def _open(
+    place: str | None,
+    flags: Mapping[str, Any],
+    by: str | None = None,
+    only_for_conversations: tuple[str, ...] = (),
+) -> "Source":
+    from mpr.runs.folder import HEADER
+
+    path = Path(place or "").expanduser()
+    # A recorded turn of format 1 is a run folder too, until its store has been migrated.
+    old_turn = path.resolve().match("?" * 24 + "/????-??-??/*")
+    is_run = path.name == HEADER or (path / HEADER).exists() or any(path.glob(f"*/{HEADER}"))
+    if place and is_run and not old_turn:
+        from mpr.debugger.runs import RunView
+
+        if given := [n for n in (*FOR_CONVERSATIONS, *only_for_conversations) if flags.get(n)]:
+            raise InputError(f"--{given[0]} applies only to conversations. Leave it out here.")
+        return RunView(path)
+    from mpr.debugger.sources import open_conversations
+
+    settings = ("memory", "namespace", "conversations", "model", "base_url")
+    return open_conversations(place, {name: flags.get(name) for name in settings}, by)
+
+
+def _pages(document: "Document", step: int | None, prompts: bool) -> range:
+    if document.continuous and (step is not None or prompts):
+        raise InputError("--step or --prompts applies only to a run. Leave it out here.")
+    if step is not None and not 1 <= step <= document.end:
+        raise InputError(f"Give a --step from 1 to {document.end}, which is the outcome.")
+    return range(1, document.end + 1) if step is None else range(step, step + 1)
+
+
+def _list(source: "Source", chosen: "Filter", limit: int | None, unfold: bool, json: bool) -> None:
+    from mpr.debugger.runs import RunView
+    from mpr.debugger.views import columns, sections_text
+
+    rule = source.rule(chosen.rule) if chosen.rule else None
+    if rule and isinstance(source, RunView):
+        if json:
+            print_json(rule.json(whole=True))
+        else:
+            print_lines(sections_text(rule.sections(), unfolded=True))
+        return
+    found = source.rows(chosen)
+    rows = list(islice(found, limit or None))
+    more = next(found, None) is not None
+
+    def lines() -> Iterator[str]:
+        if isinstance(source, RunView):
+            yield from [*sections_text(source.overview(chosen).as_sections(), unfold), ""]
+        elif rule:
+            yield from [*sections_text(rule.sections(), unfold), ""]
+        cells = [(row.id, row.note, row.aside, row.title) for row in rows]
+        yield from columns([source.headings, *cells]) if rows else [f"No {source.noun} to list."]
+
+    if json:
+        listed = {"rows": [row.data for row in rows], "more": more}
+        print_json(source.json() | listed | ({"rule": rule.json(whole=True)} if rule else {}))
+    else:
+        print_lines(lines())
+    if more:
+        note(f"Note: these are the first {len(rows):,}. Filter them, or list all with --limit 0.")
+
+
+def _finish(source: "Source") -> None:
+    if read := source.read_line():
+        note(read)
+    _problems(source)
+
+
+def _problems(source: "Source") -> None:
+    problems = source.problems()
     for each in problems[:PROBLEMS_SHOWN]:
         note(f"Note: {each}")
     if problems[PROBLEMS_SHOWN:]:
         note("Note: there are more problems. `mpr show --json` lists them.")
-
-
-def _refuse(meant_for: str, **flags: object) -> None:
-    if given := [name for name, value in flags.items() if value]:
-        raise InputError(f"--{given[0]} applies only to {meant_for}. Leave it out here.")
-
-
-def _require_terminal() -> None:
-    if find_spec("textual") is None:
-        raise InputError("`mpr debug` needs the debug extra: pip install '.[debug]' in a clone.")
-    if not (sys.stdin.isatty() and sys.stdout.isatty()):
-        raise InputError("`mpr debug` needs a terminal (ssh -t). For a pipe, use `mpr show`.")

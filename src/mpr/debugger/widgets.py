@@ -1,7 +1,9 @@
-"""The app's two widgets. They are given Rich `Text` only, so nothing is ever read as markup."""
+"""The parts of the app's screens. They get Rich `Text` only, so nothing is read as markup."""
 
+import time
 from collections.abc import Callable, Sequence
-from typing import ClassVar
+from contextlib import suppress
+from typing import Any, ClassVar, TypeVar
 
 from rich.console import Group
 from rich.table import Table
@@ -12,12 +14,17 @@ from textual.binding import Binding, BindingType
 from textual.containers import VerticalScroll
 from textual.geometry import Region, Size
 from textual.message import Message
+from textual.screen import Screen
 from textual.scroll_view import ScrollView
 from textual.strip import Strip
 from textual.widgets import Static
+from textual.worker import get_current_worker
 
-from mpr.debugger.lines import Section, visible
+from mpr.debugger.views import Progress, Section, visible
+from mpr.errors import MprError
 
+T = TypeVar("T")
+Say = Callable[[str], object]
 STYLES = {
     "": "",
     "dim": "#9aa3b2",
@@ -115,10 +122,11 @@ class Pane(VerticalScroll, can_focus=False):
 
     BORDER_TITLE = "j k scroll"
     sections: Sequence[Section] = ()
+    terms: Sequence[str] = ()
     unfolded = False
 
     def compose(self) -> ComposeResult:
-        yield Static(self._drawn())
+        yield Static()
 
     def show(self, sections: Sequence[Section]) -> None:
         self.sections = sections
@@ -126,25 +134,72 @@ class Pane(VerticalScroll, can_focus=False):
         self.scroll_home(animate=False, immediate=True)
 
     def redraw(self) -> None:
-        for body in self.query(Static):
-            body.update(self._drawn())
-
-    def _drawn(self) -> Group:
-        return drawn(self.sections, self.unfolded)
+        self.query_one(Static).update(drawn(self.sections, self.unfolded, self.terms))
 
 
-def drawn(sections: Sequence[Section], unfolded: bool = False, words: Sequence[str] = ()) -> Group:
-    """`words` are highlighted."""
+def drawn(sections: Sequence[Section], unfolded: bool = False, terms: Sequence[str] = ()) -> Group:
+    """The `terms` of a search are highlighted, and a section that holds one is unfolded."""
     parts: list[Text | Table] = []
     width = max([LABEL, *(len(each.label) for _, lines in sections for each in lines)])
-    for title, lines in sections:
+    for part in sections:
         table = Table.grid(padding=(0, 1))
         table.add_column(width=min(width, 16), justify="right", style=STYLES["dim"])
         table.add_column(overflow="fold")
-        for each in visible(lines, unfolded):
-            text = Text(each.text + " (u unfolds)" * (each.label == "folded"), STYLES[each.tone])
-            if words:
-                text.highlight_words(words, FOUND, case_sensitive=False)
+        for each in visible(part.lines, unfolded or holds(part, terms)):
+            text = Text(each.text, STYLES[each.tone])
+            if each.label == "folded":
+                text.append(" (u unfolds)")
+            if terms:
+                text.highlight_words(terms, FOUND, case_sensitive=False)
             table.add_row(Text(each.label), text)
-        parts += [Text(title, HEADING), table] if title else [table]
+        parts += [Text(part.title, HEADING), table] if part.title else [table]
     return Group(*parts)
+
+
+def holds(part: Section, terms: Sequence[str]) -> bool:
+    texts = (" ".join(each.text.lower().split()) for each in part.lines if each.label != "system")
+    return bool(terms) and any(term in text for text in texts for term in terms)
+
+
+class Cancelled(Exception):
+    """Its screen was closed, or newer work replaced it."""
+
+
+def work(
+    screen: Screen[Any],
+    job: Callable[[Say], T],
+    then: Callable[[T], object],
+    say: Say,
+    fail: Callable[[Exception], object],
+) -> None:
+    """Runs `job` in a thread. If that is cancelled, it stops when it next says how far it is."""
+    app = screen.app
+
+    def later(call: Callable[[Any], object], value: object) -> None:
+        if get_current_worker().is_cancelled:
+            raise Cancelled
+        app.call_from_thread(call, value)
+
+    def run() -> None:
+        with suppress(Cancelled):
+            try:
+                result = job(lambda message: later(say, message))
+            except (MprError, OSError) as error:
+                later(fail, error)
+            else:
+                later(then, result)
+
+    screen.run_worker(run, thread=True, exclusive=True)
+
+
+def counting(say: Callable[[int], object]) -> Progress:
+    """Passes a count on a few times a second, since each one redraws the screen."""
+    last = time.monotonic()
+
+    def progress(number: int) -> None:
+        nonlocal last
+        if time.monotonic() - last > 0.25:
+            say(number)
+            last = time.monotonic()
+
+    return progress

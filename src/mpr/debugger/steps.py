@@ -1,29 +1,36 @@
-"""One step: what the agent saw, what it recalled, what it proposed and what the guard did."""
+"""One step of a game: what the agent saw, recalled and proposed, and what the guard did."""
 
-import json
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from mpr.debugger.lines import (
+from mpr.debugger.views import (
     Line,
     Section,
     Tone,
     count,
+    fact_lines,
     filled,
     folded,
     line,
     logic,
+    pairs,
     section,
-    spent,
+    sections_text,
     stand_in,
 )
 from mpr.errors import InputError
-from mpr.memory.rules.facts import Situation
-from mpr.records import Call, Json, Message, Recall, Shown, Step, Try, add_usage
-from mpr.rule import Rule
+from mpr.memory.rules.game_facts import Situation
+from mpr.records import Call, Json, Message, Recall, Shown, Step, Try, Usage, add_usage, prompts_of
+from mpr.rule import Rule, shown
+from mpr.text import one_line
+
+if TYPE_CHECKING:
+    from mpr.runs.live import Answer, Pause
 
 MAX_LISTED = 40
+KEYS = "Enter runs it. Or type another action, p for the prompt, c to play on, q to stop."
 LAYERS = {
     "reply": "no action could be read from the reply",
     "environment": "the environment does not offer it",
@@ -82,10 +89,10 @@ class StepView:
 
         # They are recorded in the order in which they acted, and a `prefer` acts last.
         for id_ in self.step["fired"]:
-            if shown := self.rules.get(id_):
+            if worded := self.rules.get(id_):
                 with suppress(InputError):
-                    prefers = shown["effect"] == "prefer"
-                    if prefers or applies(_runnable(shown), self.situation, action):
+                    prefers = worded["effect"] == "prefer"
+                    if prefers or applies(_runnable(worded), self.situation, action):
                         return id_
         return None
 
@@ -98,7 +105,7 @@ class StepView:
         seen = self.situation.seen
         yield line("observation", seen["text"].strip())
         if known := {key: value for key, value in seen.get("state", {}).items() if value}:
-            yield line("state", ", ".join(_pairs(known)), "dim")
+            yield line("state", ", ".join(pairs(known)), "dim")
 
     def _did(self) -> Iterator[Line]:
         step = self.step
@@ -121,7 +128,7 @@ class StepView:
             return
         result = self.step["result"]
         yield line("observation", result["text"].strip())
-        if had_no_effect(self.step):
+        if result.get("no_effect"):
             yield line("", "The action had no effect.", "warn")
         if result.get("won"):
             yield line("", "The task is won.", "good")
@@ -149,7 +156,7 @@ class StepView:
             yield line("offered", f"{len(offered)}: {listing(offered)}", "dim")
 
     def _acting(self, step: Step, told: set[str]) -> Iterator[Line]:
-        # A `prefer` acts last and says the most about the choice, so it is shown first.
+        # A `prefer` acts last and says the most about the choice, so it is worded first.
         fired = [id_ for id_ in reversed(step["fired"]) if id_ not in told]
         routine = [id_ for id_ in fired if id_ in self.routine]
         for id_ in sorted(fired, key=lambda id_: (id_ != self.cause, id_ in routine)):
@@ -178,32 +185,29 @@ class StepView:
 
     def _witness(self, id_: str) -> tuple[str, Json] | None:
         """Narrowing records no facts, but they follow from the recorded observations."""
-        shown = self.rules.get(id_)
-        if shown is None or shown["when"] is None:
+        worded = self.rules.get(id_)
+        if worded is None or worded["when"] is None:
             return None
         # CEL takes a third of the time to open a run, if it is imported up front.
         from mpr.memory.rules.cel import condition
         from mpr.memory.rules.conditions import applies, matching
 
-        rule, situation = _runnable(shown), self.situation
+        rule, situation = _runnable(worded), self.situation
         taken = [self.step["action"]] if self.step else []
         try:
             matches = [action for action in taken if applies(rule, situation, action)]
             for action in matches or matching(rule, situation):
-                return action, condition(shown["when"]).values(situation.candidate(action).facts)
+                return action, condition(worded["when"]).values(situation.candidate(action).facts)
         except InputError:
             pass  # Another release may have accepted a condition that this one does not.
         return None
 
 
-def had_no_effect(step: Step) -> bool:
-    """The middleware marks a turn's closing reply so, but that is no trouble."""
-    return step["result"].get("no_effect", False) and step["action"] != "(reply)"
-
-
 def exchange(call: Call, prompt: Sequence[Message]) -> Section:
     """The exact prompt of a call, and its raw reply."""
     lines = [line(message["role"], message["content"]) for message in prompt]
+    if "partial" in call:
+        lines.append(line("cut short", call["partial"], "warn"))
     return section(
         f"{call['role'].capitalize()}: {call['model']}",
         [*lines, line("raw reply", call["reply"], "strong"), line("model", _cost([call]), "dim")],
@@ -215,8 +219,8 @@ def listing(actions: Sequence[str]) -> str:
     return " · ".join(actions[:MAX_LISTED]) + more
 
 
-def _runnable(shown: Shown) -> Rule:
-    return Rule.model_construct(text="", action=shown["action"], when=shown["when"])
+def _runnable(worded: Shown) -> Rule:
+    return Rule.model_construct(text="", action=worded["action"], when=worded["when"])
 
 
 def _cost(calls: Sequence[Call]) -> str:
@@ -226,12 +230,58 @@ def _cost(calls: Sequence[Call]) -> str:
     return f"{spent(usage)}, {sum(call['seconds'] for call in calls):.2f} s"
 
 
-def _pairs(values: Json) -> Iterable[str]:
-    return (f"{name} = {json.dumps(value, ensure_ascii=False)}" for name, value in values.items())
+def spent(usage: Usage) -> str:
+    read, written, cost = usage["input_tokens"], usage["output_tokens"], usage["cost"]
+    known = read is not None and written is not None
+    tokens = f"{read:,} tokens in, {written:,} out" if known else "tokens unknown"
+    price = "cost unknown" if cost is None else f"cost {cost:.4f}"
+    return f"{count(usage['calls'], 'call')}, {tokens}, {price}"
 
 
-def fact_lines(facts: Json) -> Iterator[Line]:
-    """A whole record is left out where the fields that were read from it are shown."""
-    shown = {k: v for k, v in facts.items() if not any(o.startswith(f"{k}.") for o in facts)}
-    for index, pair in enumerate(_pairs(shown)):
-        yield line("" if index else "because", pair, "code")
+def converse(pause: "Pause", say: Callable[[str], None], read: Callable[[str], str]) -> "Answer":
+    """`mpr live`: show the step in hand, and ask what to do."""
+    from mpr.runs.live import Answer
+
+    state = pause.state
+    say(f"\n== Step {len(state['steps']) + 1}: {one_line(pause.position.situation.task, 200)}")
+    say("\n".join([*sections_text(_sections(pause)), KEYS]))
+    while True:
+        try:
+            typed = read(f"{one_line(state['proposal'] or '')} > ").strip()
+        except (EOFError, KeyboardInterrupt):
+            return Answer("quit")
+        if typed in ("", "c", "q"):
+            return Answer("finish" if typed == "c" else "quit" if typed else "step")
+        if typed == "p":
+            say("\n".join(sections_text(_prompts(pause))) or "No model was called at this step.")
+            continue
+        action = pause.position.situation.syntax.parse(typed).text
+        if (refusal := pause.refusal(action)) is None:
+            return Answer(action=action)
+        say(f"{refusal} {KEYS}")
+
+
+def _sections(pause: "Pause") -> list[Section]:
+    state, position = pause.state, pause.position
+    rules = {id_: shown(rule) for id_, rule in position.rules.items()} | state["rules"]
+    view = StepView(position.situation, rules, state["recall"], state["tries"])
+    return [*view.sections(), *filled(section("Rules", _rules(pause, view)))]
+
+
+def _rules(pause: "Pause", view: StepView) -> Iterator[Line]:
+    guard = pause.position.guard
+    for id_ in guard.fired:
+        yield from view.explained("fired", id_, "warn")
+    for id_ in guard.yielded:
+        yield from view.explained("overridden", id_, "warn")
+    for id_ in guard.shadowed(pause.state["proposal"] or ""):
+        yield from view.explained("advised", id_, "")
+    if guard.fired and guard.allowed is not None:
+        yield line("allowed", listing(guard.allowed))
+
+
+def _prompts(pause: "Pause") -> list[Section]:
+    past = [each for step in pause.state["steps"] for each in step["tries"]]
+    earlier = [call for each in past for call in each["calls"]]
+    calls = [call for each in pause.state["tries"] for call in each["calls"]]
+    return list(map(exchange, calls, prompts_of(earlier + calls)[len(earlier) :]))
