@@ -94,12 +94,15 @@ class CallRules:
         first = next((i for i, name in enumerate(names) if self.reads_past(name)), None)
         return None if first is None else max(first, 1)
 
-    def may_hold_reply(self, events: Sequence[Event] | None = None) -> bool:
+    def may_hold_reply(
+        self, events: Sequence[Event] | None = None, tools: Mapping[str, Tool] | None = None
+    ) -> bool:
         """False only if no reply could be held after these events, whatever its text."""
         rules = [rule for rule in self._acting if concerns(rule, REPLY)]
         if events is None or not rules:
             return bool(rules)
-        return any(_blocks(rules, CallFacts.of({**reply_call(""), "cut_args": ["text"]}, events)))
+        any_reply: ToolCall = {**reply_call(""), "cut_args": ["text"]}
+        return any(_blocks(rules, CallFacts.of(any_reply, events, tools)))
 
     def misfits(self, tools: Mapping[str, Tool]) -> list[tuple[StoredRule, str]]:
         """The rules that name a tool or an argument which these tools lack, each with the fault."""

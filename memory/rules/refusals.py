@@ -2,6 +2,7 @@
 missing, and what to do next. The sentences are short and literal, for the sake of small models."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import timedelta
 from functools import cached_property
@@ -58,7 +59,8 @@ class _Refusal:
         if block.awaits:
             self.steps.append(f"wait for the result of {_listed(block.awaits)}")
         else:
-            explained = [self._missing(cause, block) for cause in causes]
+            self._earlier_calls(block, causes)
+            explained = [self._missing(cause) for cause in causes]
             doubts = [c.result for c, done in zip(causes, explained, strict=True) if not done]
             if block.unknown is not None and not any(isinstance(c.result, Unknown) for c in causes):
                 doubts.append(block.unknown)
@@ -77,7 +79,8 @@ class _Refusal:
             return [*first, f"Then call {name} again, if the rule allows it."]
         if power == "challenge":
             return first
-        return ["Do not repeat this call. Do what the rule says, or tell the user why you cannot."]
+        ending = "Do not just try again. Do what the rule says, or tell the user why you cannot."
+        return [*first, ending]
 
     # The values behind it
 
@@ -93,6 +96,10 @@ class _Refusal:
             left, right = (cause.value_of(arg) for arg in test.args)
             sides = [self._side(arg, cause.value_of(arg), private) for arg in test.args]
             if sides[0] and sides[1]:
+                if _field(test.args[0]) == _field(test.args[1]) and test.args[0].label:
+                    sides = [
+                        f"{_whose(a)} {side}" for a, side in zip(test.args, sides, strict=True)
+                    ]
                 relation = (
                     "more than" if left > right else "less than" if left < right else "equal to"
                 )
@@ -100,6 +107,10 @@ class _Refusal:
                 return
         # Where an argument must equal a record's field, that field is the right answer to a check.
         checks = any(label.startswith((*_ARGUMENTS, "said", "task")) for label in labels)
+        if checks and not all(
+            label.startswith("action.args") or label == "action" for label in labels
+        ):
+            return
         for node, value in cause.read():
             wanted = str(node.label).startswith(_ARGUMENTS if checks else _RECORDS)
             if wanted and (shown := self._shown(_field(node), value)):
@@ -119,7 +130,11 @@ class _Refusal:
             return None
         if counted:
             return f"the number of {_field(node.args[0])} ({shown})"
-        return f"the total ({shown})" if node.op == "call" and node.value in ("+", "sum") else shown
+        labels = [each.label for each in node.walk() if each.label]
+        if isinstance(value, timedelta) and labels[:1] == ["now"] and labels[1:]:
+            return f"the time since {labels[1].rpartition('.')[2]} ({shown})"
+        names = {"+": "the total", "sum": "the total", "size": "the count"}
+        return f"{names[node.value]} ({shown})" if node.value in names else shown
 
     def _shown(self, name: str, value: Any) -> str | None:
         """A short, simple value that is no secret."""
@@ -141,7 +156,7 @@ class _Refusal:
 
     # What is missing
 
-    def _missing(self, cause: Cause, block: Block) -> bool:
+    def _missing(self, cause: Cause) -> bool:
         """Add what the test lacks, and how to get it. False if nothing is plainly lacking."""
         before = len(self.sentences) + len(self.steps)
         # A test that something is there, and which holds the call, is not asking for it.
@@ -153,17 +168,12 @@ class _Refusal:
             elif path[:2] == ["action", "sources"] and type(value) is list and not value:
                 self.sentences.append(f"This `{path[2]}` is in no message and no result.")
                 self.steps.append(f"get the true `{path[2]}` from the user or from a tool")
-        for tool in self._tools_wanted(cause, block):
-            if self.call["name"] == REPLY and ("action", "args", "text") in reads(block.rule):
-                # The reply claims what did not happen, and perhaps should not.
-                self.sentences.append(f"No call to {tool} has worked.")
-            else:
-                self.steps.append(self._call_to(tool, self.call["args"]))
         return len(self.sentences) + len(self.steps) > before
 
     def _absent(self, node: Node, missing: list[str], cause: Cause) -> None:
-        base = node.chain()[0]
-        if missing[0].startswith("about("):
+        links = [each for each in node.walk() if (each.op, each.label) == ("about", missing[0])]
+        if links:
+            base = links[-1]
             key, value, rest = base.value, cause.value_of(base.args[1]), missing[1:]
         elif missing[:2] == ["action", "about"] and missing[2] in self.call["args"]:
             key, value, rest = missing[2], self.call["args"][missing[2]], missing[3:]
@@ -203,6 +213,21 @@ class _Refusal:
                 found.append((not gives, not named, len(name_parts(name)), len(takes), name))
         return [each[-1] for each in sorted(found)]
 
+    def _earlier_calls(self, block: Block, causes: Sequence[Cause]) -> None:
+        """The agent is not sent to make a false claim true, nor to choose among ways to change
+        something. There it is only told what has not happened."""
+        wanted = [(cause.decisive, list(self._tools_wanted(cause, block))) for cause in causes]
+        any_one = [tool for decisive, tools in wanted if decisive for tool in tools]
+        is_claim = self.call["name"] == REPLY and ("action", "args", "text") in reads(block.rule)
+        for tools in filter(
+            None, [any_one, *(tools for decisive, tools in wanted if not decisive)]
+        ):
+            choices = list(dict.fromkeys(tools))
+            if is_claim or (len(choices) > 1 and not any(map(only_reads, choices))):
+                self.sentences.append(f"No call to {' or '.join(choices)} has worked.")
+            else:
+                self.steps.append(self._call_to(max(choices, key=only_reads), self.call["args"]))
+
     def _tools_wanted(self, cause: Cause, block: Block) -> Iterator[str]:
         """The tools whose absence from the past is what holds the call."""
         test, facts = cause.test, block.candidate.facts
@@ -213,7 +238,8 @@ class _Refusal:
         denied = test.op == "all" or (test.op, test.value) == ("call", "!=")
         if isinstance(cause.result, Unknown) or not (counts_none or cause.sense == denied):
             return
-        on_this = any((node.label or "").startswith("action.") for node in test.walk())
+        subjects = ("action.handled", "history[].args")
+        on_this = any((node.label or "").startswith(subjects) for node in test.walk())
         for node in test.walk():
             labels = {arg.label for arg in node.args}
             if node.op != "call" or labels.isdisjoint(_TOOL_NAMES):
@@ -240,6 +266,11 @@ class _Refusal:
 
     def _doubt(self, doubt: Unknown) -> None:
         reason = doubt.reason
+        if link := re.fullmatch(r"about\((.+)\)", doubt.missing or ""):
+            self.sentences.append(f"No result so far shows a record for each `{link[1]}`.")
+            how = next((f"call {name} for" for name in self._suppliers(link[1], "")), "look up")
+            self.steps.append(f"{how} each `{link[1]}`")
+            return
         if (doubt.missing or "").startswith("context"):
             reason = "The application gave no `context` for this call, or not all of it."
         self.sentences.append(f"The rule cannot be evaluated, so it blocks. {reason}")
@@ -253,6 +284,10 @@ class _Refusal:
 
 def _field(node: Node) -> str:
     return str(node.label).rpartition(".")[2]
+
+
+def _whose(node: Node) -> str:
+    return "this call's" if str(node.label).startswith(_ARGUMENTS) else "the record's"
 
 
 def _listed(items: Sequence[str]) -> str:

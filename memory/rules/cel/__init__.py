@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from datetime import datetime
 from functools import cached_property, lru_cache
+from itertools import chain
 from typing import Any, NamedTuple
 
 from mpr.memory.rules.cel.checker import check_tree
@@ -48,6 +49,8 @@ class Cause(NamedTuple):
     result: bool | Unknown
     value_of: Callable[[Node], Any]
     """The value of a part of the test, or an Unknown."""
+    decisive: bool = True
+    """The other answer to this test alone would make the condition false."""
 
     def read(self) -> Iterator[tuple[Node, Any]]:
         """The fields that it reads outside its loops, each with its value."""
@@ -141,8 +144,10 @@ def _causes(
     if (result := value_of(node)) is (not sense):
         return
     if node.op in ("&&", "||"):
-        for arg in node.args:
-            yield from _causes(arg, sense, facts, binds)
+        parts = [list(_causes(arg, sense, facts, binds)) for arg in node.args]
+        shared = (node.op == "||") == sense and sum(map(bool, parts)) > 1
+        for cause in chain(*parts):
+            yield cause._replace(decisive=False) if shared else cause
     elif (node.op, node.value) == ("call", "!"):
         yield from _causes(node.args[0], not sense, facts, binds)
     elif node.op == "bind":

@@ -361,7 +361,7 @@ class _Parser:
         self.expect(",")
         variable = Node("variable", value=level, label=value.label)
         # A name for a path is that path, so it is read only if needed, and explained in full.
-        alias = value.op == "literal" or value.chain()[0].op == "variable"
+        alias = value.op == "literal" or value.chain()[0].op in ("variable", "about")
         body = self._within(name, value if alias else variable)
         self.expect(")")
         return body if alias else Node("bind", (value, body), level)

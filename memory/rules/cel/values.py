@@ -245,8 +245,8 @@ def equal(run: Run, left: Any, right: Any, depth: int = 0) -> bool:
     if first != second and not (first in NUMBERS and second in NUMBERS):
         return False
     if first == "list" and isinstance(left, Part) != isinstance(right, Part):
-        part, other = (left, right) if isinstance(left, Part) else (right, left)
-        if len(part) > len(other):
+        longer = left if len(left) > len(right) else right
+        if isinstance(longer, Part) and len(left) != len(right):
             return False
     left, right = whole(left), whole(right)
     if first in ("list", "map") and len(left) != len(right):

@@ -458,7 +458,7 @@ def _property(
     shape: Shape, required: bool, within: tuple[Form, ...], budget: Iterator[int]
 ) -> Json:
     found = _seen(shape, within, budget)
-    notes = {key: found.pop(key) for key in ("description", "default") if key in found}
+    notes: Json = {key: found.pop(key) for key in ("description", "default") if key in found}
     if not required and notes.get("default") is None:
         found = _either([found, _NULL])
     with suppress(Uncheckable):

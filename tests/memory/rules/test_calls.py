@@ -140,10 +140,17 @@ def test_a_reply_is_challenged_once_for_each_message_of_the_user():
         ("action.about.customer_id.vip", "First call crm with customer_id 5."),
         ("size(history.filter(h, h.name == 'verify')) == 0", "call verify with customer_id 5"),
         ("history.all(h, h.name != 'verify')", "call verify with customer_id 5"),
+        (
+            "cel.bind(c, about(action.about.invoice_id.paid, 'customer_id'), c.vip)",
+            "crm with customer_id 60",
+        ),
+        ("[1, 2].exists(n, about(n, 'customer_id').vip)", "call crm for each `customer_id`"),
         ("!has(results.verify)", "call verify with customer_id 5"),
         ("action.about.invoice_id.due > 0", "No result so far shows the `due` of this"),
         ("size(action.sources.word) == 0", "`word` is in no message and no result"),
-        ("'get_invoice' in done", "No. Do not repeat this call."),
+        ("'get_invoice' in done", "No. Do not just try again."),
+        ("!('verify' in done && 'crm' in done)", "verify with customer_id 5, and call crm with"),
+        ("!('verify' in done || 'cancel_invoice' in done)", "No call to verify or cancel_invoice"),
     ],
 )
 def test_a_refusal_gives_the_values_and_the_next_step(when, words):
