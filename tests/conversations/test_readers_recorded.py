@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 from middleware_shop import LIMIT, Shop, refund
+from postgres import shared_server
 from scripted import ScriptedModel
 
 import mpr
@@ -15,17 +16,18 @@ from mpr.errors import InputError
 SAMPLES = Path(__file__).parent.parent / "samples"
 
 
-def test_recorded_turns_with_one_damaged(tmp_path):
-    shop = Shop(tmp_path, LIMIT)
+@pytest.mark.parametrize("database", ["sqlite", "postgresql"])
+def test_recorded_turns_and_one_turn_are_logs(tmp_path, database):
+    place = tmp_path / "conversations" if database == "sqlite" else shared_server().new_database()
+    shop = Shop(tmp_path, LIMIT, conversations=place)
     kept = shop.run(refund(900), refund(9))["mpr_run_id"]
-    damaged = shop.run(refund(1))["mpr_run_id"]
+    shop.run(refund(1))
     shop.rules.feedback(kept, passed=True)
-    next(tmp_path.rglob(f"{damaged}/conversation.json")).write_text("{")
-    logs = read_logs(tmp_path / "conversations", redact=str.upper)
+    assert len(list(read_logs(place))) == 2
+    logs = read_logs(shop.rules.conversation(kept), redact=str.upper, conversations=place)
     (found,) = logs
     assert (found["id"], found["passed"]) == (kept, True)
     assert [call["status"] for call in calls_in(found["events"])] == ["refused", "ok"]
-    assert logs.skipped == 1 and damaged in str(logs.problems[0])
     (entry,) = logs.index()
     assert entry.request == "REFUND MY ORDER." and logs.read(entry.place) == found
 

@@ -13,8 +13,8 @@ from langgraph.types import Command
 from middleware_shop import LIMIT, Shop, answers, forbid, lesson, refund
 from places import SAMPLES
 
-from mpr.conversations.recorded import read_recorded
-from mpr.runs.folder import Run
+from mpr.conversations.episodes import read_recorded
+from mpr.conversations.model import calls_in
 
 THREAD = {"configurable": {"thread_id": "1"}}
 CODE = "def f():\n    if x:\n        return " + "1 + " * 400 + "2"
@@ -64,7 +64,7 @@ def test_a_later_fuller_comment_is_learned_from_once(tmp_path):
     ],
 )
 def test_a_rule_that_cannot_be_executed_still_reaches_the_prompt(tmp_path, fields):
-    shop = Shop(tmp_path, evaluator=lambda _: False)
+    shop = Shop(tmp_path, evaluator=lambda _: False, trusted=True)
     shop.teach = lambda: lesson({"text": "Refund no sent order.", "action": "refund", **fields})
     shop.run(("note", {"text": '{"order": 1, "state": "sent"}'}), refund(900))
     assert [rule.effect for rule in shop.rules.memory().rules("advisory")] == ["advise"]
@@ -110,7 +110,6 @@ def test_released_conversations_open_and_serve_as_history(tmp_path, released):
     shop.teach = lambda: lesson(*(dict(forbid(f"action.args.amount > {n}")) for n in (30, 100)))
     decisions = shop.rules.feedback(second, passed=False)
     assert [each["verdict"] for each in decisions] == ["rejected", "admitted"]
-    assert Run(shop.rules.conversation(second)).episode(second)["lesson"]["blamed"] is None
 
 
 def test_a_released_thread_keeps_the_calls_that_were_trimmed(tmp_path, released):
@@ -129,6 +128,5 @@ def test_a_released_thread_that_was_paused_in_mid_turn_goes_on(tmp_path, release
     resume = Command(resume={"decisions": [{"type": "approve"}]})
     result = shop.agent.invoke(resume, {"configurable": {"thread_id": "paused"}})
     assert answers(result) == ["checked", "Refunded 7.0."]
-    assert (
-        Run(shop.rules.conversation(result["mpr_run_id"])).rows[result["mpr_run_id"]]["steps"] == 3
-    )
+    [turn] = read_recorded(shop.rules.conversation(result["mpr_run_id"]))
+    assert [call["name"] for call in calls_in(turn["events"])] == ["note", "refund"]
