@@ -184,7 +184,7 @@ def test_listing_and_search(store):
     assert listed(rule="r2", also=["b1", "'"]) == ["b1"]
     assert listed(until="2001-01-01") == []
     assert len(listed(since="2001-01-01")) == 2
-    assert search.totals(store, None) == (3, 4, 2, 1, 1, 1)
+    assert search.totals(store, None) == (3, 4, 2, 1, 1, 1, 2)
     assert search.tool_names(store, "default") == ["find", "refund"]
     for name in ("a1", "host-a", "a"):
         (row,) = search.find(store, None, name)

@@ -43,6 +43,8 @@ class Totals(NamedTuple):
     """Threads, as are the next two."""
     failed: int
     unjudged: int
+    verdicts: int
+    """Turns that have one."""
 
 
 class Turn(NamedTuple):
@@ -132,10 +134,12 @@ def totals(store: ConversationStore, namespace: str | None) -> Totals:
     """This reads every turn's row."""
     rank = sa.case({"failed": 2, "unjudged": 1}, value=turns.c.standing, else_=0)
     sums = (sa.func.count().label("turns"), sa.func.sum(turns.c.calls).label("calls"))
-    each = sa.select(sa.func.max(rank).label("worst"), *sums).where(_within(namespace))
+    rated = sa.func.count().filter(turns.c.standing.in_(["passed", "failed"])).label("judged")
+    each = sa.select(sa.func.max(rank).label("worst"), rated, *sums).where(_within(namespace))
     lines = each.group_by(turns.c.space, turns.c.branch).subquery()
     worst = (sa.func.count().filter(lines.c.worst == rank) for rank in (0, 2, 1))
-    added = (sa.func.count(), sa.func.sum(lines.c.turns), sa.func.sum(lines.c.calls), *worst)
+    counted, called, judged = (sa.func.sum(lines.c[name]) for name in ("turns", "calls", "judged"))
+    added = (sa.func.count(), counted, called, *worst, judged)
     (row,) = store.rows(sa.select(*added)) or [[0] * len(added)]
     return Totals(*(int(count or 0) for count in row))
 

@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from typing_extensions import TypedDict
 
 from mpr import sql
-from mpr.conversations.model import Conversation, Event, Tool, calls_in, searched
+from mpr.conversations.model import REPLY, Conversation, Event, Tool, calls_in, searched
 from mpr.conversations.redaction import Redactor, mentions
 from mpr.conversations.values import dump, parse
 from mpr.conversations.values import whole as encodable
@@ -197,7 +197,7 @@ def put_turn(
         "tools_digest": tools_digest,
         "standing": standing,
         "held": sum(call["status"] in ("refused", "challenged") for call in calls_in(own)),
-        "calls": len(calls_in(own)),
+        "calls": sum(call["name"] != REPLY for call in calls_in(own)),
         "rules": f" {' '.join(sorted({*body.get('recalled', ()), *rules_in(own)}))} ",
         "shadow": f" {' '.join({id_ for event in own for id_ in event.get('shadow', ())})} ",
         "verdict": as_json(verdict if "passed" in verdict else {}),
