@@ -1,25 +1,31 @@
 """Choosing the rules that enter the prompt."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
 
 from mpr.conversations.model import ToolCall
+from mpr.memory.recall.embedding import Vector
 from mpr.memory.recall.index import ANYTHING
 from mpr.memory.rules.facts import Trail
 from mpr.memory.rules.past import parsed
 from mpr.memory.store.snapshot import Snapshot
 from mpr.records import Hit, Recall, Seen, Shown
+from mpr.rule import StoredRule
 from mpr.rule import shown as as_shown
 from mpr.settings import Settings
 from mpr.text import estimate_tokens, printable, quoted
 
 NEAR_MISSES = 3
 _VIEWS = 3
+_MIN_CANDIDATES, _CANDIDATES_A_PLACE = 100, 4
 MAX_PARSED = 20_000
 _IDS = re.compile(r"(?<!\S)[^\s\d]*+\d\S*")
 _THING = re.compile(r"(?<![\w-])([\w-]+) \d+\b")
 _MORE_THINGS = re.compile(rf"(?:, (?:and )?an? {ANYTHING})+")
+
+Query = Callable[[Sequence[Vector], list[str], int], Collection[str] | None]
+"""Among some ids, so many that are nearest to each vector. None if it cannot tell now."""
 
 
 def state_query(task: str, seen: Seen, last_action: str | None) -> str:
@@ -66,6 +72,37 @@ def cue_at(trail: Trail, step: int) -> tuple[str, ...]:
     now = trail.moments[step - 1].situation
     last = now.tried[-1].text if now.tried else None
     return _views(printable(state_query(now.task, now.seen, last)))
+
+
+def within_budget(
+    snapshot: Snapshot,
+    rules: Sequence[StoredRule],
+    views: Sequence[str],
+    tokens: int,
+    nearest: Query,
+) -> list[StoredRule]:
+    """All the rules if they fit in `tokens`, else those that best fit the views. They keep their
+    order either way, so that a prompt changes as little as it can.
+
+    Chroma finds the candidates by meaning, and shared words then help to rank them. When it cannot
+    be asked, every rule is a candidate.
+    """
+    costs = {rule.id: estimate_tokens(rule_line(rule.text)) for rule in rules}
+    if (total := sum(costs.values())) <= tokens:
+        return list(rules)
+    if tokens < min(costs.values(), default=1):
+        return []
+    ranked = list(costs)
+    if views := [view for view in views if view.strip()]:
+        count = max(_MIN_CANDIDATES, _CANDIDATES_A_PLACE * len(rules) * tokens // total)
+        among = nearest([snapshot.query_vector(view) for view in views], ranked, count) or costs
+        ranked = [rule.id for rule, _ in snapshot.relevant(views, len(among), among)]
+    chosen = set()
+    for id in ranked:
+        if costs[id] <= tokens:
+            chosen.add(id)
+            tokens -= costs[id]
+    return [rule for rule in rules if rule.id in chosen]
 
 
 def recall(

@@ -1,12 +1,12 @@
-"""Where rules are kept: Chroma in a folder or on a server, snapshots and packs."""
+"""Where rules are kept: Chroma in a folder or on a server, evidence in SQL, and packs."""
 
 from typing import Any
 
 
 def __getattr__(name: str) -> Any:
-    # `mpr.memory.store.RuleMemory` is a released path, and pickles may name it.
-    if name not in ("RuleMemory", "Snapshot"):
+    # Imported late, so that whoever needs only a snapshot does not wait for SQLAlchemy.
+    if name != "RuleMemory":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from mpr.memory.store import memory
+    from mpr.memory.store.memory import RuleMemory
 
-    return getattr(memory, name)
+    return RuleMemory

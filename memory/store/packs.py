@@ -1,16 +1,24 @@
-"""Rule packs: readable, versioned YAML that carries rules between memories."""
+"""Rule packs: readable, versioned YAML that carries rules between memories.
+
+A pack is read from the parser's events, so `no` and `1.10` stay as they were typed, no tag makes an
+object, no alias is ever expanded, and each fault has a line number.
+"""
 
 import io
 import json
+import math
 import re
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
-from ruamel.yaml import YAML
+from ruamel.yaml import YAML, events
+from ruamel.yaml.error import YAMLError
 from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
 from mpr.errors import InputError, StorageError
@@ -18,12 +26,10 @@ from mpr.files import write_whole
 from mpr.memory.rules.examples import broken_examples
 from mpr.memory.rules.vocabulary import Vocabulary, check_rule
 from mpr.memory.store.curation import full_status
-from mpr.memory.store.formats import format_for
-from mpr.memory.store.plain_yaml import Fault, Node, read_yaml
 from mpr.rule import Example, ExampleCall, StoredRule, rule_id
 from mpr.text import one_line, read_user_file
 
-FORMAT = 2
+FORMAT = 3
 MAX_BYTES = 4_000_000
 MAX_RULES = 10_000
 FIELDS = (
@@ -36,6 +42,7 @@ FIELDS = (
     "status",
     "environment",
     "actor",
+    "passage",
 )
 
 EXAMPLES = ("blocks", "allows")
@@ -43,6 +50,54 @@ EXAMPLES = ("blocks", "allows")
 _TOP = ("format", "name", "description", "rules")
 _CHOICES = ("effect", "source", "status")
 _MAX_NODES = 400_000
+MAX_DEPTH = 24
+
+_NULLS = ("", "~", "null", "Null", "NULL")
+_NUMERIC = re.compile(r"[-+]?(\.?[0-9][0-9._]*([eE][-+]?[0-9]+)?|\.inf|\.nan)")
+_INVISIBLE = "The line has a non-breaking or invisible space. Replace it with a plain one."
+_UNQUOTED = re.compile(r"""[\s-]*(\w+)\s*:\s+(?:[!&*@`%\[{(]|[^"'].*:\s|(["']).*\2\s*[^\s#"'])""")
+
+
+class Fault(Exception):
+    def __init__(self, line: int, message: str) -> None:
+        super().__init__(message)
+        self.line = line
+
+
+@dataclass(frozen=True)
+class Node:
+    """A key's value has the line of the key."""
+
+    line: int
+    value: "str | list[Node] | dict[str, Node] | None"
+    quoted: bool = False
+
+    def fields(self) -> "dict[str, Node] | None":
+        """A mapping whose keys are our own words, which may be written in any case."""
+        if not isinstance(self.value, dict):
+            return None
+        fields: dict[str, Node] = {}
+        for key, node in self.value.items():
+            _put(fields, key.strip().lower(), node)
+        return fields
+
+    def data(self) -> Any:
+        """The JSON value. Outside quotes, only what JSON calls a number or a boolean is one."""
+        if isinstance(self.value, dict):
+            return {key: node.data() for key, node in self.value.items()}
+        if isinstance(self.value, list):
+            return [node.data() for node in self.value]
+        if self.value is None or self.quoted:
+            return self.value
+        if self.value.lower() in ("true", "false"):
+            return self.value.lower() == "true"
+        if not _NUMERIC.fullmatch(self.value):
+            return self.value
+        with suppress(ValueError, OverflowError):
+            if math.isfinite(number := json.loads(self.value)):
+                return number
+        fix = "Write it as JSON writes a number, or put it in quotes."
+        raise Fault(self.line, f"`{one_line(self.value, 40)}` may be a number or text. {fix}")
 
 
 @dataclass(frozen=True)
@@ -56,9 +111,13 @@ class Pack:
     name: str
     """What a memory knows it by: its `name:`, or else its file's name."""
 
-    def check(self, vocabulary: Vocabulary | None) -> None:
+    def check(
+        self, vocabulary: Vocabulary | None, skip: Callable[[StoredRule], bool] = lambda rule: False
+    ) -> None:
         """Refuse the pack unless each rule compiles, uses known names and fits its examples."""
         for rule, lines in zip(self.rules, self.lines, strict=True):
+            if skip(rule):
+                continue
             line = lines.get("action", lines["text"])
             try:
                 if rule.action is not None:
@@ -116,7 +175,7 @@ def _dump(rules: Sequence[StoredRule], description: str) -> str:
     yaml.width = MAX_BYTES
     yaml.indent(mapping=2, sequence=4, offset=2)
     yaml.representer.ignore_aliases = lambda data: True
-    yaml.dump({"format": format_for(ordered), **about, "rules": entries}, text)
+    yaml.dump({"format": FORMAT, **about, "rules": entries}, text)
     return text.getvalue()
 
 
@@ -129,12 +188,12 @@ def _dump_example(example: Example) -> str:
 
 def _pack(path: Path, root: Node) -> Pack:
     if (top := root.fields()) is None:
-        raise Fault(root.line, "A pack starts with `format: 1`, then has a list under `rules:`.")
+        raise Fault(root.line, "A pack starts with `format: 3`, then has a list under `rules:`.")
     # Before the other keys, since a newer format may have new ones.
     version = _text(top["format"], "format") if "format" in top else None
     line = top.get("format", root).line
     if version is None or not re.fullmatch(r"[1-9][0-9]{0,5}(\.0)?", version):
-        raise Fault(line, "The pack names no format that exists. Start it with `format: 1`.")
+        raise Fault(line, "The pack names no format that exists. Start it with `format: 3`.")
     if float(version) > FORMAT:
         raise Fault(
             line,
@@ -159,6 +218,11 @@ def _rule(node: Node) -> tuple[StoredRule, dict[str, int]]:
     if "text" not in given:
         raise Fault(node.line, "Each rule needs its words, as `- text: ...`.")
     lines = {name: each.line for name, each in given.items()}
+    if "action" in given and isinstance(tools := given["action"].value, list):
+        if not tools:
+            raise Fault(lines["action"], "`action` lists no tool. For any tool, leave it out.")
+        joined = ", ".join(_text(each, "action") or "" for each in tools)
+        given["action"] = Node(lines["action"], joined)
     values = {name: _text(each, name) for name, each in given.items() if name in FIELDS}
     fields = {
         name: value.strip().lower() if name in _CHOICES else value
@@ -239,3 +303,93 @@ def _check_keys(mapping: dict[str, Node], known: Collection[str]) -> None:
             close = get_close_matches(key[:40], known, n=1)
             hint = f"Did you mean `{close[0]}`?" if close else f"Known: {', '.join(known)}."
             raise Fault(node.line, f"Unknown key `{one_line(key, 40)}`. {hint}")
+
+
+def read_yaml(text: str, max_nodes: int) -> Node:
+    lines = text.split("\n")
+    try:
+        stream = _limited(YAML(typ="safe", pure=True).parse(text), max_nodes)
+        first = next(islice(stream, 2, None), None)
+        if first is None:
+            return Node(1, None)
+        root = _Builder(stream).node(first, 0)
+        for event in stream:
+            if isinstance(event, events.DocumentStartEvent):
+                raise Fault(_line(event), "A second document starts here. Give it its own file.")
+        return root
+    except YAMLError as error:
+        raise _explained(error, text, lines) from None
+    except (ValueError, OverflowError, AssertionError) as error:
+        # The scanner's own faults, on an escape or a version that does not exist.
+        raise Fault(1, f"The file is not valid YAML: {one_line(str(error), 80)}.") from None
+
+
+@dataclass(frozen=True)
+class _Builder:
+    stream: Iterator[Any]
+
+    def node(self, event: Any, depth: int) -> Node:
+        line = _line(event)
+        if isinstance(event, events.AliasEvent) or event.anchor:
+            raise Fault(line, "Anchors and aliases are not read. Write the value out, in quotes.")
+        if event.ctag is not None:
+            raise Fault(line, "YAML reads a leading ! as a tag. Put the value in double quotes.")
+        if isinstance(event, events.ScalarEvent):
+            null = not event.style and event.value in _NULLS
+            return Node(line, None if null else event.value, bool(event.style))
+        if depth >= MAX_DEPTH:
+            raise Fault(line, "This is nested too deeply. Put text with brackets in quotes.")
+        if isinstance(event, events.SequenceStartEvent):
+            return Node(line, list(self._children(depth)))
+        mapping: dict[str, Node] = {}
+        children = self._children(depth)
+        for key in children:
+            if not isinstance(key.value, str):
+                raise Fault(key.line, "A key must be a word. Put text with brackets in quotes.")
+            if not key.quoted and re.match("\\s*[\u00a0\u200b\u202f\ufeff]", key.value):
+                raise Fault(key.line, _INVISIBLE)
+            _put(mapping, key.value, replace(next(children), line=key.line))
+        return Node(line, mapping)
+
+    def _children(self, depth: int) -> Iterator[Node]:
+        for event in self.stream:
+            if isinstance(event, events.CollectionEndEvent):
+                return
+            yield self.node(event, depth + 1)
+
+
+def _put(mapping: dict[str, Node], key: str, node: Node) -> None:
+    if key in mapping:
+        raise Fault(node.line, f"`{one_line(key, 40)}` is given twice. Is a `-` missing?")
+    mapping[key] = node
+
+
+def _limited(stream: Iterator[Any], max_nodes: int) -> Iterator[Any]:
+    count = 0
+    for event in stream:
+        count += isinstance(event, events.NodeEvent)
+        if count > max_nodes:
+            raise Fault(_line(event), f"The file has over {max_nodes:,} values. Split it.")
+        yield event
+
+
+def _line(event: Any) -> int:
+    return int(event.start_mark.line) + 1
+
+
+def _explained(error: Any, text: str, lines: list[str]) -> Fault:
+    """The parser's complaint, with the usual human cause if one is in sight."""
+    mark = getattr(error, "problem_mark", None)
+    at = min(mark.line, len(lines) - 1) if mark else text.count("\n", 0, error.position)
+    problem = one_line(str(getattr(error, "problem", None) or "a control character"), 100)
+    for index in (at, max(at - 1, 0)):
+        line = lines[index][:2000]
+        if line.startswith("```"):
+            return Fault(index + 1, "This is a Markdown code fence. Remove it, and its twin.")
+        if re.match(r" *\t", line):
+            return Fault(index + 1, "The line is indented with a tab. Use spaces.")
+        if re.search("[\u00a0\u200b\u202f\ufeff]", line):
+            return Fault(index + 1, _INVISIBLE)
+        if found := _UNQUOTED.match(line):
+            return Fault(index + 1, f"Put the whole value of `{found[1]}` in double quotes.")
+    return Fault(at + 1, f"This is not valid YAML ({problem}). Check the indentation and quotes.")

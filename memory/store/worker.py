@@ -1,36 +1,72 @@
-"""A daemon thread of our own, so that no thread of the host's waits for a memory."""
+"""Daemon threads of our own, so that no thread of the host's waits long for a memory."""
 
 import atexit
+import math
 import threading
 import time
-from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
 from contextlib import suppress
 from queue import Empty, SimpleQueue
-from typing import Any, Generic, TypeVar
+from typing import TypeVar
 from weakref import WeakSet
 
+from mpr.errors import InputError, StorageError
 from mpr.forks import renew_after_fork
 
 T = TypeVar("T")
 
-_workers: "WeakSet[Worker[Any]]" = WeakSet()
+RETRY_SECONDS = 0.5
+# A refusal this quick costs so little that each caller may try again, and so sees a recovery.
+_QUICK_SECONDS = 0.03
+
+_workers: "WeakSet[Worker]" = WeakSet()
 
 
-class Worker(ABC, Generic[T]):
-    """Its thread starts with a message, and ends when `_work` returns with none left."""
+class Worker:
+    """Does a job when asked, and from then on every `rest` seconds, or sooner if it failed.
 
-    def __init__(self, grace: float) -> None:
-        """`grace` is how many seconds it may take to finish, once it is told to stop."""
-        self._grace = grace
+    It waits `delay` seconds after it is asked, so that one round serves many. Once it is told to
+    stop, it has `grace` seconds for what it was asked.
+    """
+
+    def __init__(
+        self, name: str, job: Callable[[], None], rest: float, grace: float, delay: float = 0
+    ) -> None:
+        self.fault: tuple[type[Exception], str] | None = None
+        self.done_at = -math.inf
+        """When the last round that succeeded began."""
+        self._name, self._job = name, job
+        self._rest, self._grace, self._delay = rest, grace, delay
         self.after_fork()
         renew_after_fork(self)
         _workers.add(self)
 
     def after_fork(self) -> None:
+        self.began: float | None = None
+        """When the round that is under way began."""
+        self.fails_slowly = self._poked = False
         self._starting = threading.Lock()
         # Unlike a lock, this queue may be used by a finaliser, at any point of any thread.
-        self._inbox: SimpleQueue[T | None] = SimpleQueue()
+        self._inbox: SimpleQueue[Future[None] | None] = SimpleQueue()
         self._thread: threading.Thread | None = None
+
+    def ask(self) -> Future[None]:
+        """The future is done after a round that began after this call."""
+        ticket: Future[None] = Future()
+        with self._starting:
+            self._inbox.put(ticket)
+            if self._thread is None:
+                thread = threading.Thread(target=self._run, name=f"mpr-{self._name}", daemon=True)
+                thread.start()
+                self._thread = thread
+        return ticket
+
+    def poke(self) -> None:
+        """Ask, unless a round is due anyway or this is that round."""
+        if not self._poked and threading.current_thread() is not self._thread:
+            self._poked = True
+            self.ask()
 
     def stop(self) -> None:
         if self._thread is not None:
@@ -40,42 +76,64 @@ class Worker(ABC, Generic[T]):
         if (thread := self._thread) is not None:
             thread.join(stopped + self._grace - time.monotonic())
 
-    @abstractmethod
-    def _work(self) -> None: ...
+    def _run(self) -> None:
+        while True:
+            tickets, stop = self._receive(RETRY_SECONDS if self.fault else self._rest)
+            due = time.monotonic() + self._delay
+            while not stop and (left := due - time.monotonic()) > 0:
+                more, stop = self._receive(left)
+                tickets += more
+            if tickets or not stop or (self.fault and self._delay):
+                self._round()
+            for ticket in tickets:
+                ticket.set_result(None)
+            with self._starting:
+                if stop and self._inbox.empty():
+                    self._thread, self.fails_slowly = None, False
+                    return
 
-    def _send(self, message: T) -> None:
-        with self._starting:
-            self._inbox.put(message)
-            if self._thread is None or not self._thread.is_alive():
-                name = f"mpr-{type(self).__name__.lower()}"
-                thread = threading.Thread(target=self._run, name=name, daemon=True)
-                thread.start()
-                self._thread = thread
+    def _round(self) -> None:
+        self.began = began = time.monotonic()
+        self._poked = False
+        try:
+            self._job()
+            self.fault, self.done_at = None, began
+        except Exception as error:
+            # Not the error itself, whose traceback would keep a dropped memory's sockets open.
+            self.fault = InputError if isinstance(error, InputError) else StorageError, str(error)
+        slow = time.monotonic() - began > _QUICK_SECONDS
+        self.fails_slowly, self.began = bool(self.fault) and slow, None
 
-    def _receive(self, seconds: float) -> tuple[list[T], bool]:
-        """The messages that are there, or the first to come in time; and whether to stop."""
-        found: list[T | None] = []
+    def _receive(self, seconds: float) -> tuple[list[Future[None]], bool]:
+        """The tickets that are there, or the first to come in time; and whether to stop."""
+        found: list[Future[None] | None] = []
         with suppress(Empty):
             found.append(self._inbox.get(timeout=seconds))
             while True:
                 found.append(self._inbox.get_nowait())
         return [each for each in found if each is not None], None in found
 
-    def _run(self) -> None:
-        while True:
-            self._work()
-            with self._starting:
-                if self._inbox.empty():
-                    self._thread = None
-                    return
 
-
-def finish(*workers: Worker[Any]) -> None:
-    stopped = time.monotonic()
+def finish(workers: Iterable[Worker]) -> None:
+    workers, stopped = list(workers), time.monotonic()
     for worker in workers:
         worker.stop()
     for worker in workers:
         worker.join(stopped)
 
 
-atexit.register(lambda: finish(*_workers))
+def in_thread(job: Callable[[], T]) -> Future[T]:
+    future: Future[T] = Future()
+
+    def run() -> None:
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(job())
+            except BaseException as error:
+                future.set_exception(error)
+
+    threading.Thread(target=run, name="mpr-memory", daemon=True).start()
+    return future
+
+
+atexit.register(finish, _workers)

@@ -5,8 +5,9 @@ import os
 import sqlite3
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -34,16 +35,25 @@ def is_url(location: str | Path) -> bool:
     return bool(found) and len(scheme) > 1 and scheme.replace("+", "").isalnum()
 
 
-def engine_for(location: str | Path) -> sa.Engine:
+def engine_for(location: str | Path | None, read_only: bool = False) -> sa.Engine:
     """The engine of a SQLite file or a PostgreSQL URL. Nothing is opened or made until it is used.
 
     A new file, and a new folder for it, are readable by their owner alone. Forked children may use
-    the engine. Change data inside `writing`, and read it inside `reading`.
+    the engine. Change data inside `writing`, and read it inside `reading`. None is a database in
+    this process. With `read_only`, a file's folder is left as it is, and need not be writable.
     """
+    if location is None:
+        # The one connection is the database, so it is never closed.
+        memory = partial(sqlite3.connect, ":memory:", isolation_level=None, check_same_thread=False)
+        return _sqlite(":memory:", memory, pool_size=1, max_overflow=0, poolclass=sa.QueuePool)
     if is_url(location):
         engine = _postgresql(str(location).strip())
+    elif read_only:
+        path = Path(location).expanduser().absolute()
+        engine = _sqlite(path, partial(_connect_to_read, path), poolclass=sa.NullPool)
     else:
-        engine = _sqlite(Path(location).expanduser().absolute())
+        path = Path(location).expanduser().absolute()
+        engine = _sqlite(path, partial(_connect, path), max_overflow=-1)
     _engines.add(engine)
     return engine
 
@@ -119,11 +129,9 @@ def _postgresql(location: str) -> sa.Engine:
         ) from None
 
 
-def _sqlite(path: Path) -> sa.Engine:
+def _sqlite(path: str | Path, connect: Callable[[], sqlite3.Connection], **pool: Any) -> sa.Engine:
     url = sa.URL.create("sqlite", database=str(path))
-    engine = sa.create_engine(
-        url, creator=lambda: _connect(path), max_overflow=-1, hide_parameters=True
-    )
+    engine = sa.create_engine(url, creator=connect, hide_parameters=True, **pool)
     sa.event.listen(engine, "checkout", _taken)
     sa.event.listen(engine, "checkin", _returned)
     weakref.finalize(engine, engine.pool.dispose).atexit = False
@@ -162,6 +170,18 @@ def _connect(path: Path) -> sqlite3.Connection:
         connection.close()
         raise
     return connection
+
+
+def _connect_to_read(path: Path) -> sqlite3.Connection:
+    """Even a reader needs the two files that go with a WAL, and only a writer removes them."""
+    if path.with_name(f"{path.name}-wal").exists():
+        mode = "mode=ro"
+    elif os.access(path.parent, os.W_OK) and os.access(path, os.W_OK):
+        mode = "mode=rw"
+    else:
+        mode = "immutable=1"
+    uri = f"{path.as_uri()}?{mode}"
+    return sqlite3.connect(uri, BUSY_SECONDS, uri=True, check_same_thread=False)
 
 
 def _taken(_: Any, record: Any, __: Any) -> None:

@@ -15,6 +15,12 @@ if TYPE_CHECKING:
 
 Memory = Annotated[str | None, typer.Option(help="The memory's folder, or a Chroma server's URL.")]
 Namespace = Annotated[str | None, typer.Option(help="A separate set of rules in the memory.")]
+Conversations = Annotated[
+    str | None,
+    typer.Option(
+        help="The agent's `conversations=`, if it gave one: a folder or a PostgreSQL URL."
+    ),
+]
 Env = Annotated[str | None, typer.Option(help="Check names against this environment.")]
 Data = Annotated[str | None, typer.Option(help="The environment's data.")]
 Id = Annotated[str, typer.Argument(help="A rule's id, or its first characters.")]
@@ -29,6 +35,7 @@ def open_memory(
     frozen: bool = False,
     create: bool = False,
     embeds: bool = False,
+    conversations: str | None = None,
 ) -> "RuleMemory":
     """Only a command that `embeds` new text, or may `create` a memory, needs an embedder."""
     from mpr.config import load_config
@@ -43,6 +50,7 @@ def open_memory(
         namespace="default" if config.namespace is None else config.namespace,
         embeddings=open_embeddings(config.embedder) if create or embeds else None,
         frozen=frozen,
+        database=conversations,
     )
     if not create:
         store.require()

@@ -9,6 +9,7 @@ import typer
 from mpr.cli.output import print_json, print_table, say
 from mpr.cli.rule_options import (
     By,
+    Conversations,
     Data,
     Env,
     Json,
@@ -23,7 +24,7 @@ from mpr.errors import InputError
 from mpr.text import one_line
 
 if TYPE_CHECKING:
-    from mpr.memory.store.changes import Change
+    from mpr.memory.store.curation import Change
     from mpr.rule import StoredRule
 
 app = typer.Typer()
@@ -40,8 +41,10 @@ def export(
     namespace: Namespace = None,
 ) -> None:
     """Write the rules that are not retired to a pack."""
-    count = open_memory(memory, namespace, frozen=True).export_pack(file, description)
-    say(f"Wrote {count_rules(count)} to {file}.")
+    store = open_memory(memory, namespace, frozen=True)
+    say(f"Wrote {count_rules(store.export_pack(file, description))} to {file}.")
+    if private := sum(bool(rule.threads) for rule in store.rules() if rule.status != "retired"):
+        say(f"Left out {count_rules(private)} that only some threads see. Approve one to share it.")
 
 
 @app.command("import")
@@ -57,16 +60,18 @@ def import_pack(
     by: By = None,
     memory: Memory = None,
     namespace: Namespace = None,
+    conversations: Conversations = None,
     env: Env = None,
     data: Data = None,
 ) -> None:
     """Add a pack's rules, all or none. Without --enforce they only advise."""
-    from mpr.memory.store.changes import outdated
+    from mpr.memory.store.curation import outdated
     from mpr.memory.store.packs import read_pack
 
     if dry_run and not sync:
         raise InputError("--dry-run shows what --sync would change. Give both.")
-    store, pack = open_memory(memory, namespace, create=True), read_pack(file)
+    store = open_memory(memory, namespace, create=True, conversations=conversations)
+    pack = read_pack(file)
     vocabulary = vocabulary_of(env, data, pack.rules)
     if sync:
         changes = store.sync_pack(
@@ -110,9 +115,11 @@ def rollback(
     by: By = None,
     memory: Memory = None,
     namespace: Namespace = None,
+    conversations: Conversations = None,
 ) -> None:
     """Make the rules what they were at an earlier version. Their history stays."""
-    _show(open_memory(memory, namespace).rollback(version, dry_run=dry_run, by=by), dry_run)
+    store = open_memory(memory, namespace, conversations=conversations)
+    _show(store.rollback(version, dry_run=dry_run, by=by), dry_run)
 
 
 def _show(changes: Sequence["Change"], dry_run: bool) -> None:

@@ -2,16 +2,12 @@
 
 import getpass
 import json
-import zipfile
 
-import chromadb
 import pytest
-from places import SAMPLES
 
 from mpr.errors import InputError
 from mpr.memory.store import memory as memory_module
-from mpr.memory.store.formats import format_for
-from mpr.rule import ANNOTATIONS, Record, Rule, StoredRule
+from mpr.rule import Record, Rule, StoredRule
 
 from .test_store import NO_REFUNDS, learned, memory_at, played
 
@@ -155,39 +151,115 @@ def test_a_rollback_returns_to_any_version_that_was_seen(tmp_path, stored):
 
 
 @pytest.mark.parametrize(
-    ("when", "needed"),
+    "decide",
     [
-        ("action.args.context == 'now' && done.exists(d, d in ('a'))", 1),
-        ("action.about.id.paid", 2),
-        ("size(said) > 1", 2),
-        ("last.lowerAscii() == 'a'", 2),
+        lambda memory, id: memory.retire(id, "No longer."),
+        lambda memory, id: memory.edit(id, when="step > 9"),
+        lambda memory, id: memory.edit(id, text="Refund little."),
+        lambda memory, id: memory.edit(id, effect="advise"),
+        lambda memory, id: memory.approve(id, effect="ask"),
+        lambda memory, id: memory.rollback(memory_at().snapshot().version),
     ],
 )
-def test_a_condition_that_format_1_cannot_run_needs_format_2(when, needed):
-    assert format_for([learned("a", **REFUND | {"when": when})]) == needed
+@pytest.mark.parametrize("way", ["add", "import"])
+def test_a_restart_undoes_no_decision(decide, way, pack):
+    memory = memory_at()
+
+    def start():
+        memory.add(NO_REFUNDS) if way == "add" else memory.import_pack(pack(REFUND), enforce=True)
+
+    start()
+    decide(memory, memory.rules()[0].id)
+    decided = memory.snapshot()
+    start()
+    assert memory.snapshot() is decided
+    revived = memory.add(NO_REFUNDS, revive=True)
+    assert (revived.text, revived.when, revived.constraint) == ("No big refunds.", "step > 1", True)
 
 
-def test_the_format_rises_only_when_it_must(tmp_path):
-    def stored():
-        with chromadb.PersistentClient(tmp_path) as client:
-            [log] = [each for each in client.list_collections() if each.name.endswith("log")]
-            marker = json.loads((tmp_path / "mpr-memory.json").read_text())
-            records = [json.loads(row["batch"]) for row in log.get()["metadatas"]]
-            return {marker["format"], log.metadata["format"]}, records
-
-    memory = memory_at(tmp_path)
-    id = memory.add(Rule(**REFUND)).id
-    formats, [record] = stored()
-    assert formats == {1} and not ANNOTATIONS & record["revisions"][0].keys()
-    memory.approve(id, effect="ask")
-    assert stored()[0] == {2}
+def test_a_restart_keeps_an_approval_and_takes_what_the_program_has_changed(caplog):
+    memory = memory_at()
+    id = memory.add(NO_REFUNDS, enforce=False).id
+    memory.approve(id, by="support")
+    assert memory.add(NO_REFUNDS, enforce=False).status == "enforced"
+    assert "as support left it" in caplog.text
+    reworded = NO_REFUNDS.model_copy(update={"text": "Refund little."})
+    for _ in range(2):
+        rule = memory.add(reworded, enforce=False)
+        assert (rule.text, rule.status, rule.revision) == ("Refund little.", "enforced", 3)
 
 
-def test_the_format_2_sample_opens_whole(tmp_path):
-    with zipfile.ZipFile(SAMPLES / "memory-v2.zip") as sample:
-        sample.extractall(tmp_path)
-    snapshot = memory_at(tmp_path, frozen=True).snapshot()
-    [rule] = snapshot.executable
-    assert snapshot.version == "e067af40de03e75f"
-    assert (rule.effect, rule.by, rule.wins, rule.record.failed_stopped) == ("ask", "sample", 1, 3)
-    assert (len(rule.blocks), len(rule.allows), len(snapshot.marks(rule.id))) == (1, 2, 1)
+def test_a_rule_that_a_pack_dropped_may_move_into_code(pack):
+    memory = memory_at()
+    memory.import_pack(pack(REFUND), enforce=True)
+    memory.sync_pack(pack())
+    assert memory.add(NO_REFUNDS).constraint
+
+
+def test_an_approval_is_of_the_revision_that_was_read():
+    memory, rule = memory_at(), learned("a", **REFUND)
+    memory.write([rule, rule.revised("By the gate.", when="step > 0")])
+    with pytest.raises(InputError, match="revision 2, not 1"):
+        memory.approve("a", revision=1)
+    assert memory.approve("a", revision=2).status == "enforced"
+
+
+@pytest.mark.parametrize("way", ["approve", "edit", "add", "import", "sync"])
+def test_one_threads_lesson_is_shared_only_by_a_person(way, pack, tmp_path):
+    memory = memory_at()
+    memory.write([learned("a", **REFUND, threads=("t1",))])
+    assert memory.export_pack(tmp_path / "out.yaml") == 0
+    {
+        "approve": lambda: memory.approve("a"),
+        "edit": lambda: memory.edit("a", text="Refund little."),
+        "add": lambda: memory.add(NO_REFUNDS),
+        "import": lambda: memory.import_pack(pack(REFUND)),
+        "sync": lambda: memory.sync_pack(pack(REFUND)),
+    }[way]()
+    assert not memory.get("a").threads and memory.export_pack(tmp_path / "out.yaml") == 1
+
+
+def tool(**arguments):
+    properties = {name: {"type": kind} for name, kind in arguments.items()}
+    return {"description": "", "parameters": {"type": "object", "properties": properties}}
+
+
+def forbid(action, argument="amount"):
+    when = f"action.args.{argument} > 5"
+    return {"text": f"No {action}.", "effect": "forbid", "action": action, "when": when}
+
+
+def test_a_slip_in_a_name_that_the_memory_has_met_is_refused(shared_memory, pack):
+    agent = shared_memory()
+    agent.remember_tools({"refund": tool(amount="number") | {"example": "private"}}, create=True)
+    agent.close()
+    memory = shared_memory()
+    assert memory.tools() == {"refund": tool(amount="number")}
+    id = memory.add(Rule(**forbid("refund"))).id
+    for slip in (forbid("refnud"), forbid("refund", "amuont")):
+        with pytest.raises(InputError, match="remember_tools"):
+            memory.add(Rule(**slip))
+        with pytest.raises(InputError, match=r"refund|amount"):
+            memory.edit(id, action=slip["action"], when=slip["when"])
+        for load in (memory.import_pack, memory.sync_pack):
+            with pytest.raises(InputError, match="line 1"):
+                load(pack(slip))
+    assert memory.add(Rule(**forbid("transfer", "sum"))).constraint and len(memory.rules()) == 2
+
+
+def test_agents_that_differ_on_a_tool_may_both_have_rules(tmp_path):
+    memory_at(tmp_path).write()
+    for schema in (tool(amount="number", order="string"), tool(cents="integer", order="integer")):
+        agent = memory_at(tmp_path)
+        agent.current()
+        agent.remember_tools({"refund": schema})
+    for argument in ("amount", "cents", "order"):
+        assert memory_at(tmp_path).add(Rule(**forbid("refund", argument))).constraint
+
+
+def test_meeting_tools_makes_no_memory_unless_asked(tmp_path):
+    memory = memory_at(tmp_path / "typo")
+    memory.remember_tools({"refund": tool(amount="number")})
+    assert list(memory.tools()) == ["refund"]
+    memory.close()
+    assert not list(tmp_path.iterdir())

@@ -68,8 +68,8 @@ def test_a_pack_as_people_save_it(file, data):
     [
         ("", "line 1: A pack starts"),
         (f"```yaml\n{HEAD}```", "line 1: .*code fence"),
-        ("rules: []", "line 1: .*format: 1"),
-        ("format: 3\nnew: x", "line 1: .*Upgrade"),
+        ("rules: []", "line 1: .*format: 3"),
+        ("format: 4\nnew: x", "line 1: .*Upgrade"),
         ("format: 1\nrules: x", "line 2: Put the rules"),
         (HEAD + "    efect: forbid", "line 5: .*Did you mean `effect`"),
         (HEAD + "    effect: ban", "line 5: `effect` is not valid"),
@@ -175,12 +175,22 @@ def test_the_format_2_sample_has_examples_with_json_types():
     assert [each.tool for each in pack.rules[0].allows] == [None, "lookup"]
 
 
-def test_an_export_has_the_oldest_format_that_holds_it(file):
-    for number in (1, 2):
-        memory = empty()
-        memory.import_pack(SAMPLES / f"pack-v{number}.yaml")
-        memory.export_pack(file)
-        assert file.read_text().startswith(f"format: {number}\n")
+@pytest.mark.parametrize("number", [1, 2, 3])
+def test_a_pack_of_any_format_is_exported_whole_in_the_newest(file, number):
+    def stated(path):
+        fields = {*FIELDS, "blocks", "allows"}
+        return {rule.id: rule.model_dump(include=fields) for rule in read_pack(path).rules}
+
+    memory, sample = empty(), SAMPLES / f"pack-v{number}.yaml"
+    memory.import_pack(sample, enforce=True)
+    memory.export_pack(file)
+    assert file.read_text().startswith("format: 3\n") and stated(file) == stated(sample)
+
+
+def test_the_format_3_sample_names_several_tools_and_the_reply():
+    several, reply = read_pack(SAMPLES / "pack-v3.yaml").rules
+    assert several.actions == ("refund", "cancel") and several.passage.startswith("Agents")
+    assert reply.actions == ("(reply)",)
 
 
 texts = awkward | st.sampled_from(["7", "true", "Null", "aB"]) | st.text(max_size=8)

@@ -1,13 +1,11 @@
 import json
-import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from fake_embeddings import WordEmbeddings
-from places import SAMPLES
 
 from mpr.errors import InputError, StorageError
-from mpr.memory.store import folder
+from mpr.memory.store import places
 from mpr.memory.store.memory import RuleMemory
 from mpr.rule import Evidence, Rule, StoredRule
 
@@ -63,7 +61,7 @@ def test_an_unchanged_folder_is_not_opened(tmp_path, monkeypatch):
     memory = memory_at(tmp_path)
     memory.add("Be brief.")
     before = memory.snapshot()
-    monkeypatch.setattr(folder, "_open", None)
+    monkeypatch.setattr(places, "_open", None)
     assert memory.snapshot() is before
 
 
@@ -91,10 +89,12 @@ def test_threads_lose_nothing(tmp_path):
 
 def test_frozen_reads_once_and_touches_nothing(tmp_path):
     writer = memory_at(tmp_path)
-    writer.add("Be brief.")
+    writer.note([(writer.add("Be brief.").id, played("e1"))])
+    writer.close()
     before = contents(tmp_path)
     frozen = memory_at(tmp_path, frozen=True)
     assert frozen.snapshot().search("brief", 1)[0][0].text == "Be brief."
+    assert [len(frozen.snapshot().evidence(rule.id)) for rule in frozen.rules()] == [1]
     for change in (frozen.write, frozen.purge, lambda: frozen.add("More.")):
         with pytest.raises(InputError, match="frozen"):
             change()
@@ -120,8 +120,8 @@ def test_what_is_not_a_memory_is_refused_and_left_alone(tmp_path):
             with pytest.raises(InputError, match=message):
                 use(memory_at(location))
     assert [file.name for file in tmp_path.iterdir()] == ["notes.txt"]
-    (tmp_path / "mpr-memory.json").write_text(json.dumps({"format": 3}))
-    with pytest.raises(InputError, match=r"format 3.*Upgrade"):
+    (tmp_path / "mpr-memory.json").write_text(json.dumps({"format": 4}))
+    with pytest.raises(InputError, match=r"format 4.*Upgrade"):
         memory_at(tmp_path).snapshot()
 
 
@@ -149,7 +149,7 @@ def test_another_embedder_is_refused_only_where_it_is_needed(tmp_path):
 @pytest.mark.parametrize("name", ["default", "../Ünï code/\0" + "x" * 600])
 def test_namespaces_are_apart_and_a_purge_leaves_no_text(tmp_path, name):
     memory, watcher = memory_at(tmp_path, namespace=name), memory_at(tmp_path, namespace=name)
-    memory.add("The password is swordfish.")
+    memory.mark(memory.add("The password is swordfish.").id, "swordfish", "c1", True)
     memory_at(tmp_path, namespace="").add("Keep this.")
 
     def on_disk():
@@ -204,14 +204,3 @@ def test_ids_may_be_shortened():
     for id, message in [("r1", "2 ids start"), ("z", "No rule"), ("", "No rule")]:
         with pytest.raises(InputError, match=message):
             memory.get(id)
-
-
-def test_the_format_1_sample_opens_and_takes_writes(tmp_path):
-    with zipfile.ZipFile(SAMPLES / "memory-v1.zip") as sample:
-        sample.extractall(tmp_path)
-    snapshot = memory_at(tmp_path, frozen=True).snapshot()
-    rule = snapshot.search("refund more", 1)[0][0]
-    assert snapshot.version == "4de19c502da75eb6"
-    assert (rule.constraint, rule.wins, len(snapshot.rules)) == (True, 1, 3)
-    assert len(memory_at(tmp_path, namespace="other").rules()) == 1
-    assert memory_at(tmp_path).retire(rule.id).revision == 2

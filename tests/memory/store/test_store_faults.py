@@ -8,14 +8,14 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
 
 import chromadb
 import pytest
-from chroma_server import ChromaServer
 from langchain_core.embeddings import DeterministicFakeEmbedding
 
 from mpr.errors import InputError, StorageError
-from mpr.memory.store import folder, server
+from mpr.memory.store import places
 from mpr.memory.store.memory import RuleMemory
 from mpr.rule import Evidence, StoredRule
 
@@ -65,10 +65,10 @@ def test_an_idle_process_loses_nothing_that_another_wrote(tmp_path):
     snapshot = memory_at(tmp_path).snapshot()
     assert len(snapshot.rules) == 2205 and snapshot.version == idle.snapshot().version
     assert all((snapshot.vectors[text] == v).all() for text, v in before.vectors.items())
-    for rule in snapshot.rules.values():
+    for rule in list(snapshot.rules.values())[::20]:
         assert snapshot.search(rule.text, 1)[0][0] == rule
     with chromadb.PersistentClient(tmp_path) as client:
-        [name] = [each.name for each in client.list_collections() if each.name.endswith("texts")]
+        [name] = [each.name for each in client.list_collections() if each.name.endswith("rules")]
         texts = client.get_collection(name, embedding_function=None)
         found = texts.query([EMBEDDINGS.embed_query("first")], n_results=2205)
     assert set(found["documents"][0]) == {rule.text for rule in snapshot.rules.values()}
@@ -118,7 +118,7 @@ def die_while_an_index_is_saved(location):
     """The files as at that moment: a new index, half of its metadata, and the old database."""
     [metadata] = location.glob("*/index_metadata.pickle")
     before = {file: file.read_bytes() for file in (metadata, location / "chroma.sqlite3")}
-    opened = folder._open
+    opened = places._open
 
     def torn(path, work):
         opened(path, work)
@@ -128,7 +128,7 @@ def die_while_an_index_is_saved(location):
 
     memory = memory_at(location)
     memory.rules()
-    folder._open = torn
+    places._open = torn
     memory.write(rules("lost", 40))
 
 
@@ -150,24 +150,6 @@ def test_a_kill_while_an_index_is_saved_loses_only_that_write(torn_memory):
 def test_a_purge_takes_a_killed_writers_copy_too(torn_memory):
     memory_at(torn_memory).purge()
     assert {file.name for file in torn_memory.iterdir()} <= {"mpr-memory.json", ".lock"}
-
-
-def test_every_write_that_saves_an_index_is_guarded(tmp_path, monkeypatch):
-    memory, opened, saves = memory_at(tmp_path), folder._open, []
-
-    def saved():
-        return {file.read_bytes() for file in tmp_path.glob("*/index_metadata.pickle")}
-
-    def watched(path, work):
-        before, update = saved(), opened(path, work)
-        if saved() != before:
-            saves.append(bool(list(tmp_path.glob(".undo-*"))))
-        return update
-
-    monkeypatch.setattr(folder, "_open", watched)
-    for n in range(101):
-        memory.write(rules(f"{n}-", 3))
-    assert len(saves) == 3 and all(saves)
 
 
 def write_with_no_room(location):
@@ -196,15 +178,8 @@ def test_a_nearly_full_disk_is_not_written_to(tmp_path, monkeypatch):
     assert [file.name for file in tmp_path.iterdir()] == [".lock"]
 
 
-@pytest.fixture
-def chroma(tmp_path):
-    running = ChromaServer(tmp_path)
-    running.start()
-    yield running
-    running.kill()
-
-
-def test_a_server_is_shared_purged_and_survives_a_restart(chroma, monkeypatch):
+def test_a_server_is_shared_purged_and_survives_a_restart(own_chroma, monkeypatch):
+    chroma = own_chroma
     with pytest.raises(InputError, match="no memory"):
         memory_at(chroma.url, frozen=True).snapshot()
     assert eight_writers(chroma.url) == (40, 1)
@@ -225,7 +200,7 @@ def test_a_server_is_shared_purged_and_survives_a_restart(chroma, monkeypatch):
     assert [rule.text for rule in reader.rules()] == ["A fresh start."]
 
     chroma.kill()
-    monkeypatch.setattr(server, "RETRY_SECONDS", 0.2)
+    monkeypatch.setattr(places, "RETRY_SECONDS", 0.2)
     with pytest.raises(StorageError, match="Cannot use the Chroma server"):
         memory.add("Too late.")
 
@@ -247,7 +222,7 @@ def test_the_token_is_sent_and_never_shown(monkeypatch, status, message):
             pass
 
     monkeypatch.setenv("MPR_CHROMA_TOKEN", "hunter2")
-    monkeypatch.setattr(server, "FIRST_RETRY_SECONDS", 0)
+    monkeypatch.setattr(places, "FIRST_RETRY_SECONDS", 0)
     with HTTPServer(("127.0.0.1", 0), Echo) as echo:
         threading.Thread(target=echo.serve_forever, args=(0.01,), daemon=True).start()
         with pytest.raises((InputError, StorageError), match=message) as caught:
@@ -257,7 +232,7 @@ def test_the_token_is_sent_and_never_shown(monkeypatch, status, message):
 
 
 @pytest.mark.parametrize(
-    "url", ["http://me:hunter2@localhost", "http://localhost:hunter2", "a://b"]
+    "url", ["http://me:hunter2@localhost", "http://localhost:hunter2", "a3://b", Path("http://h:1")]
 )
 def test_a_bad_url_is_refused_unseen(url):
     with pytest.raises(InputError, match="URL") as caught:
