@@ -42,7 +42,7 @@ def open_memory(
     from mpr.memory.recall.embedding import open_embeddings
     from mpr.memory.store.memory import RuleMemory
 
-    config = load_config({"memory": memory, "namespace": namespace})
+    config = load_config({"memory": memory, "namespace": namespace, "conversations": conversations})
     if config.memory is None:
         raise InputError("Name the memory: --memory FOLDER, MPR_MEMORY, or memory in mpr.toml.")
     store = RuleMemory(
@@ -50,7 +50,7 @@ def open_memory(
         namespace="default" if config.namespace is None else config.namespace,
         embeddings=open_embeddings(config.embedder) if create or embeds else None,
         frozen=frozen,
-        database=conversations,
+        database=config.conversations,
     )
     if not create:
         store.require()
