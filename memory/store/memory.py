@@ -109,11 +109,17 @@ class RuleMemory:
         """False while live reads fail or hang, when `write` would wait. It costs no I/O."""
         return self._replica.reachable
 
+    @property
+    def missing(self) -> Literal["namespace", "memory"] | None:
+        """What the last read did not find: this namespace, or any memory at all in that folder or
+        on that server. It costs no I/O."""
+        return self._replica.missing
+
     def require(self) -> None:
         """Refuse a memory or namespace that nothing was ever written to."""
         self._read()
         if self.location is not None and self._replica.generation is None:
-            raise self._replica.missing()
+            raise self._replica.not_found()
 
     def rules(self, status: Status | None = None) -> list[StoredRule]:
         """The rules with one status, or all of them, retired ones too."""

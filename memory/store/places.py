@@ -81,7 +81,7 @@ class Folder:
         """The result, unless the namespace does not exist, and the stamp that goes with it."""
         with self._faults("read"):
             if not self._marker():
-                return None, b""
+                return None, None
             return _helper.do(partial(self._read_copy if self.read_only else self._read, work))
 
     def write(self, work: Work[T], rows: int) -> tuple[T, bytes | None]:
@@ -97,6 +97,10 @@ class Folder:
     def purged(self, namespace: Namespace, generation: str) -> bool:
         with self._faults("read"):
             return generation in self._marker().get("purged", ())
+
+    def holds_a_memory(self) -> bool:
+        with self._faults("read"):
+            return bool(self._marker())
 
     def patiently(self, attempt: Callable[[], T]) -> T:
         return attempt()
@@ -384,6 +388,10 @@ class Server:
 
     def purged(self, namespace: Namespace, generation: str) -> bool:
         return self._do(partial(namespace.was_dropped, generation=generation))
+
+    def holds_a_memory(self) -> bool:
+        found = self._do(lambda client: client.api.list_collections())
+        return any(each.name.startswith(("mpr.", "mpr-")) for each in found)
 
     def patiently(self, attempt: Callable[[], T]) -> T:
         return Retrying(

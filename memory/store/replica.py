@@ -15,6 +15,7 @@ from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 from platformdirs import user_state_path
@@ -74,6 +75,7 @@ class Replica:
         self._tools_stored: tuple[str | None, Mapping[str, Tool]] = None, {}
         self._version_stored = ""
         self._existed = self._create_for_tools = self._spool_read = False
+        self._place_is_used = False
         self._checked_at = time.monotonic()
         self._warned: set[str] = set()
         local = isinstance(self._place, Folder)
@@ -124,7 +126,13 @@ class Replica:
         failing = any(each.fault for each in workers) or self._database_is_down
         return not failing and self._worth_waiting(True)
 
-    def missing(self) -> InputError:
+    @property
+    def missing(self) -> Literal["namespace", "memory"] | None:
+        if self._place is None or self._head is not None or self.read_at == -math.inf:
+            return None
+        return "namespace" if self._place_is_used or self._existed else "memory"
+
+    def not_found(self) -> InputError:
         name = self._namespace_name
         what = "" if name == "default" else f" with the namespace {name!r}"
         return InputError(
@@ -175,7 +183,7 @@ class Replica:
             self._warned.discard("rules")
             logger.info("The memory %s can be read again.", self.name)
         if self._place and not self._existed:
-            self._warn("absent", f"No rule is in force. {self.missing()}")
+            self._warn("absent", f"No rule is in force. {self.not_found()}")
         self._count_quickly(since if within else -math.inf)
         return self.snapshot
 
@@ -355,8 +363,10 @@ class Replica:
             update, stamp = self._place.read(work)
             update = update or Update()
             if self._frozen and update.head is None:
-                raise self.missing()
+                raise self.not_found()
             self._refuse_loss(update)
+            if update.head is None and not self._place_is_used:
+                self._place_is_used = self._place.holds_a_memory()
             self._apply(update, stamp, began)
             if update.unmigrated and not self._read_only:
                 try:

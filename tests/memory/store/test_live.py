@@ -164,6 +164,16 @@ def test_a_memory_that_never_existed_gets_one_warning(tmp_path, caplog):
         RuleMemory(tmp_path, max_stale=-1)
 
 
+def test_a_missing_namespace_is_told_from_a_missing_memory(tmp_path, remote):
+    memory = memory_at(tmp_path, namespace="new")
+    for make, missing in [(None, "memory"), (memory_at(tmp_path), "namespace"), (memory, None)]:
+        make and make.write()
+        memory.current()
+        assert memory.missing == missing
+    remote().write()
+    assert not (other := remote(namespace="unused")).rules() and other.missing == "namespace"
+
+
 def test_a_server_with_no_new_rule_costs_one_request(remote, monkeypatch):
     requests, mine = [], places._Watch.request
     monkeypatch.setattr(places._Watch, "request", lambda *a: (requests.append(a[0]), mine(*a)))
