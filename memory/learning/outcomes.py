@@ -17,7 +17,7 @@ from mpr.memory.rules.facts import Moment, Trail
 from mpr.memory.rules.odds import SURE, benched, chance_above, is_poor
 from mpr.memory.rules.vocabulary import vocabulary_of
 from mpr.memory.rules.words import words_of
-from mpr.memory.store.base import Store
+from mpr.memory.store.memory import RuleMemory
 from mpr.memory.store.snapshot import Snapshot
 from mpr.records import Episode, Json, Step
 from mpr.rule import Evidence, Plan, Rule, StoredRule
@@ -31,7 +31,7 @@ class CommitLog(Protocol):
 
 def learn_from(
     episode: Episode,
-    memory: Store,
+    memory: RuleMemory,
     wins: Sequence[AnyTrail],
     *,
     replay_safe: bool,
