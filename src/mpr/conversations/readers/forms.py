@@ -211,7 +211,7 @@ def _opened(given: Any) -> Fields:
     if found.get("role"):
         return found
     if "lc" in found and (inner := table(found, "kwargs")):
-        name = str(listed(found.get("id"))[-1:]).strip("[']").removesuffix("Chunk")
+        name = label((listed(found.get("id")) or [""])[-1]).removesuffix("Chunk")
         return {**inner, "type": name.removesuffix("Message").lower()}
     if (inner := table(found, "data")) and "content" in inner:
         return {**inner, "type": found.get("type")}

@@ -18,7 +18,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from mpr import sql
 from mpr.conversations.episodes import read_recorded
-from mpr.conversations.model import Conversation, FailureTest, calls_in, request_of, searched
+from mpr.conversations.model import Conversation, FailureTest, calls_in, request_of
 from mpr.conversations.readers import files
 from mpr.conversations.readers.exports import Score, parts_of
 from mpr.conversations.readers.files import Problem, Unreadable, problem_of
@@ -62,8 +62,6 @@ class Entry(NamedTuple):
     tools: tuple[str, ...]
     """The tool of each call, in order."""
     place: Place
-    text: str = ""
-    """What a search reads, if that was asked for."""
 
 
 def read_logs(
@@ -200,20 +198,17 @@ class Logs:
             yield place, self._redacted(found)
 
     def index(self) -> list[Entry]:
-        return list(self.entries())
-
-    def entries(self, text: bool = False) -> Iterator[Entry]:
-        for place, found in self.placed():
-            texts = [found.get("comment", ""), *map(searched, found["events"])] if text else []
-            yield Entry(
+        return [
+            Entry(
                 found["id"],
                 found.get("passed"),
                 found.get("time"),
                 request_of(found)[:200],
                 tuple(call["name"] for call in calls_in(found["events"])),
                 place,
-                "\n".join(texts),
             )
+            for place, found in self.placed()
+        ]
 
     def read(self, place: Place) -> Conversation:
         """A conversation as it was when it was listed, with the latest feedback on it."""

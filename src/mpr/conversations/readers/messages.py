@@ -224,11 +224,15 @@ class MessageReader:
         stray = ToolCall(
             type="call", id="", name=UNKNOWN_TOOL, args={}, status="unanswered", result=None
         )
-        settle(stray, answer.returned)
+        settle(stray, answer.returned, self._failed)
         if (earlier := self._answered.get(answer.id)) and earlier["result"] == stray["result"]:
             return
         if earlier:
             earlier["cut"] = True
+            if stray["status"] == "ok" and not (
+                answer.error or held_by_text(stray["result"] or "")
+            ):
+                earlier["status"] = "ok"
         else:
             self._events.append(stray | {"id": f"call-{self._number}", "cut_args": ["*"]})
 

@@ -88,6 +88,11 @@ class _Exchange:
         return any(map(_is_request, self.prompt))
 
     @property
+    def goes_on(self) -> bool:
+        """Where a server keeps the thread, a later prompt holds nothing of its start."""
+        return not (self.system or self.has_request)
+
+    @property
     def acts(self) -> bool:
         messages = [*self.prompt, *self.reply]
         return bool(self.tools) or any(each.calls or each.answers for each in messages)
@@ -215,7 +220,7 @@ class Trace:
             at = exchanges.index(acting[0])
             start = at if acting[0].has_request else max(0, at - 1)
             chosen = [exchanges[start]]
-            chosen += [e for e in exchanges[start + 1 :] if e.acts or not e.has_request]
+            chosen += [e for e in exchanges[start + 1 :] if e.acts or e.goes_on]
         else:
             chosen = exchanges[:1] if has_tool_steps else exchanges[-1:]
         opening = chosen[0] if chosen else _Exchange(Step(""))
@@ -586,7 +591,7 @@ def _new_in(exchange: _Exchange, before: _Exchange, known: list[Message]) -> lis
             latest = _alike(prompt[at], replies[-1])
             return [m for m in prompt[at + 1 :] if latest or not any(_alike(m, k) for k in known)]
     # The server keeps the thread, or this is another agent, whose prompt no user wrote.
-    goes_on = (exchange.system, exchange.tools) == (before.system, before.tools)
+    same_agent = (exchange.system, exchange.tools) == (before.system, before.tools)
     waits = bool(before.reply) and not before.reply[-1].calls
     opening = next((message.text for message in known if _is_request(message)), "\0")
     return [
@@ -594,7 +599,7 @@ def _new_in(exchange: _Exchange, before: _Exchange, known: list[Message]) -> lis
         for message in prompt
         if (message.answers and not any(message.answers == each.answers for each in known))
         or message.calls
-        or (goes_on and waits and _is_request(message) and opening[:200] not in message.text)
+        or (same_agent and waits and _is_request(message) and opening[:200] not in message.text)
     ]
 
 
