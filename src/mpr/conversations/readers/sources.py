@@ -1,2 +1,0 @@
-# MOVED
-from mpr.conversations.readers.files import SUFFIXES as SUFFIXES
