@@ -269,6 +269,8 @@ def test_a_reply_that_was_sent_back_is_a_held_call():
     (call,) = events_of([AIMessage("Done."), back])
     assert told([call]) == [("h", "(reply)", {"text": "Done."}, "refused", "Tell the manager.")]
     assert call["rejection"]["rule"] == "r1"
+    (call,) = events_of([AIMessage("Done."), ("user", "Not executed. Tell the manager.")])
+    assert (call["name"], call["args"], call["status"]) == ("(reply)", {"text": "Done."}, "refused")
 
 
 def test_what_is_not_understood_is_marked_and_reported():

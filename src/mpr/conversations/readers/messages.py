@@ -110,8 +110,8 @@ class MessageReader:
         for kind in message.hosted:
             what = f"A part of the kind {one_line(kind, 40)!r} is left out."
             self._report(what, "The provider ran that tool itself, so no rule can guard it.")
-        if message.note.get("name") == REPLY:
-            self._held_reply(message, name)
+        if (note := message.note or self._lost_note(message)).get("name") == REPLY:
+            self._held_reply(message, note, name)
         elif message.role == "agent":
             self._agent(message, name)
         elif message.role == "other":
@@ -278,7 +278,14 @@ class MessageReader:
             call["rejection"] = Rejection(layer="rule", rule=rule, reason=shown, facts={})
         self._inner[id(call)] = [_inner_call(each, call) for each in listed(note.get("calls"))]
 
-    def _held_reply(self, message: Message, name: str) -> None:
+    def _lost_note(self, message: Message) -> Fields:
+        """Most logs keep only a message's text, and the guard's words are not the user's."""
+        follows_reply = self._last_text and self._reply and message.role in ("user", "system")
+        if not follows_reply or not (status := held_by_text(message.text)):
+            return {}
+        return {"name": REPLY, "status": status, "args": {"text": self._last_text}}
+
+    def _held_reply(self, message: Message, note: Fields, name: str) -> None:
         call = ToolCall(
             type="call", id=name, name=REPLY, args={}, status="refused", result=message.text
         )
@@ -286,7 +293,7 @@ class MessageReader:
         for answer in message.answers:
             settle(call, answer.returned)
             call["status"] = "refused"
-        self._apply(call, message.note)
+        self._apply(call, note)
         last = self._events[-1] if self._events else None
         # The user never saw that reply, so the agent has not said it.
         held = ("agent", call["args"].get("text"))

@@ -11,6 +11,7 @@ from datetime import UTC, datetime
 from itertools import count
 from typing import Any
 
+from mpr.conversations.holds import held_by_text
 from mpr.conversations.model import Event, FailureTest, Said, ToolCall, calls_in
 from mpr.conversations.readers.files import Unreadable
 from mpr.conversations.readers.forms import (
@@ -537,7 +538,7 @@ def _system_text(given: Any) -> str:
 
 def _is_request(message: Message) -> bool:
     is_users = message.role == "user" and not (message.source or message.note)
-    return is_users and bool(message.text)
+    return is_users and bool(message.text) and not held_by_text(message.text)
 
 
 def _requests(events: list[Event]) -> list[int]:
