@@ -2,35 +2,32 @@
 
 START -> reset -> actor -> guard -> tools -> actor
 actor      an answer -> evaluator
-guard      every call held back -> actor | another call to ask a person about -> guard
+guard      every call held back -> actor
 evaluator  failed -> reflector -> distiller -> commit | otherwise END
 commit     -> review, if switched on | attempts left -> reset | otherwise END
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
+from pathlib import Path
 from typing import Any, Self, get_type_hints
 
 from langchain_core.messages import AIMessage
+from langchain_core.runnables import Runnable, RunnableConfig
 from langchain_core.tools import BaseTool
-from langgraph._internal._runnable import RunnableCallable
 from langgraph.graph import END, START, StateGraph
 from langgraph.types import Send
 
-from mpr.background import run_coroutine
+from mpr.background import offload
 from mpr.graphs.compiled import LIMIT, Graph, compiled
-from mpr.graphs.learning_edges import add_learning_edges, route
-from mpr.graphs.shortcuts import Routable, take_shortcuts
-from mpr.live.controls import Controls
-from mpr.live.host_facts import Wait
-from mpr.live.messages import pending
-from mpr.live.offload import offload, on_this_loop
+from mpr.graphs.learning_edges import add_learning_edges
+from mpr.integrations.state import pending
+from mpr.memory.store.memory import RuleMemory
 from mpr.nodes.chat.actor import aactor, actor
-from mpr.nodes.chat.attempts import evaluator, reset
-from mpr.nodes.chat.context import ChatContext
-from mpr.nodes.chat.guard import guard, unchecked
-from mpr.nodes.chat.learning import commit, distiller, reflector, review
-from mpr.nodes.chat.state import ChatState, Errand, schemas_with
-from mpr.nodes.chat.tools import atools, tools
+from mpr.nodes.chat.attempts import commit, distiller, evaluator, reflector, reset, review
+from mpr.nodes.chat.guard import atools, guard, tools, unchecked
+from mpr.nodes.chat.state import ChatContext, ChatState, ToolInput, schemas_with
+from mpr.records import Decision
 
 IMPOSED_LIMIT = 25
 NODES = (
@@ -44,14 +41,30 @@ NODES = (
     "commit",
     "review",
 )
+_METHODS = ("feedback", "afeedback", "memory", "misfits", "conversation", "expire", "purge")
 
 ContextFor = Callable[[str | None], ChatContext]
 """From the name of a profile, which only Studio has."""
 
 
-class ChatGraph(Graph, Controls):
+class ChatGraph(Graph):
+    """Its methods below are those of its `Guard`."""
+
     example = '{"messages": "a request"}, or a list of messages there'
     chat_context: ChatContext
+    feedback: Callable[..., list[Decision]]
+    afeedback: Callable[..., Awaitable[list[Decision]]]
+    memory: Callable[..., RuleMemory]
+    misfits: Callable[..., dict[str, str]]
+    conversation: Callable[..., Path | str]
+    expire: Callable[[], None]
+    purge: Callable[..., None]
+
+    def attach(self, context: ChatContext) -> Self:
+        self.chat_context = context
+        for name in _METHODS:
+            setattr(self, name, getattr(context.guard, name))
+        return self
 
     def check(self, given: Mapping[str, Any], unknown: list[str]) -> None:
         if "messages" not in given:
@@ -69,9 +82,7 @@ class ChatGraph(Graph, Controls):
 
     def copy(self, update: dict[str, Any] | None = None) -> Self:
         twin = super().copy(update)
-        if hasattr(self, "supervisor"):
-            twin.chat_context, twin.supervisor = self.chat_context, self.supervisor
-        return twin
+        return twin.attach(self.chat_context) if hasattr(self, "chat_context") else twin
 
 
 def chat_graph(
@@ -84,32 +95,27 @@ def chat_graph(
     **options: Any,
 ) -> ChatGraph:
     """`profile` is asked once, as a turn begins. `options` are those of `StateGraph.compile`."""
-
-    def begin(state: ChatState, _: object, wait: Wait) -> ChatState:
-        return reset(state, context_for, profile, wait)
-
     schemas = schemas_with(state_schema, structured)
     builder: StateGraph[Any, Any, Any, Any] = StateGraph(
         schemas.state, context_schema, input_schema=schemas.input, output_schema=schemas.output
     )
-    builder.add_node("reset", _bind(begin, lambda _: None))
-    builder.add_node("actor", _bind_both(actor, aactor, context_for, routable=True))
-    builder.add_node("tools", _bind_both(tools, atools, context_for))
+    builder.add_node("reset", _Node(lambda _: context_for, partial(reset, profile=profile)))
+    builder.add_node("actor", _Node(context_for, actor, aactor))
+    builder.add_node("tools", _Node(context_for, tools, atools))
     for node in (guard, evaluator, reflector, distiller, commit, review):
-        builder.add_node(node.__name__, _bind(node, context_for, node in (guard, evaluator)))
+        builder.add_node(node.__name__, _Node(context_for, node))
     builder.add_edge(START, "reset")
     builder.add_edge("reset", "actor")
-    route(builder, "actor", after_actor, "guard", "evaluator", "actor")
-    route(builder, "guard", after_guard, "tools", "actor", "guard", "evaluator")
+    builder.add_conditional_edges("actor", after_actor, ["guard", "evaluator", "actor"])
+    builder.add_conditional_edges("guard", after_guard, ["tools", "actor", "guard", "evaluator"])
     builder.add_edge("tools", "actor")
-    route(builder, "evaluator", after_evaluator, "reflector", "commit", END)
+    builder.add_conditional_edges("evaluator", after_evaluator, ["reflector", "commit", END])
     add_learning_edges(
         builder,
         distils=lambda state: state["mpr_next"]["distil"],
         reviews=lambda state: state["mpr_next"]["review"] and bool(state["mpr_decisions"]),
         retries=lambda state: state["mpr_next"]["retry"],
     )
-    take_shortcuts(builder)
     return compiled(builder.compile(**options), ChatGraph, schemas.shown)
 
 
@@ -125,7 +131,7 @@ def after_guard(state: ChatState) -> str | list[Send]:
     calls = pending(state["messages"])[1]
     if not calls or unchecked(state):
         return after_actor(state)
-    return [Send("tools", Errand(call=call, mpr_profile=state["mpr_profile"])) for call in calls]
+    return [Send("tools", ToolInput(call=call, mpr_profile=state["mpr_profile"])) for call in calls]
 
 
 def after_evaluator(state: ChatState) -> str:
@@ -135,37 +141,23 @@ def after_evaluator(state: ChatState) -> str:
     return "reflector" if planned["reflect"] else "commit"
 
 
-def _bind(
-    node: Callable[..., ChatState],
-    context_for: Callable[[str | None], object],
-    routable: bool = False,
-) -> Any:
-    """In an async run the node works in a thread, and its coroutines on the caller's loop."""
+class _Node(Runnable[Any, Any]):
+    """In an async run, a node with no async twin works in a thread, and its coroutines on the
+    caller's loop."""
 
-    def run(state: ChatState, wait: Wait = run_coroutine) -> Any:
-        update = node(state, context_for(state.get("mpr_profile")), wait)
-        return Routable(update, state) if routable else update
+    def __init__(
+        self,
+        context_for: Callable[[str | None], Any],
+        node: Callable[[Any, Any], Any],
+        twin: Callable[[Any, Any], Awaitable[Any]] | None = None,
+    ) -> None:
+        self._context_for, self._node, self._twin = context_for, node, twin
 
-    async def arun(state: ChatState) -> Any:
-        return await offload(run, state, on_this_loop())
+    def invoke(self, input: Any, config: RunnableConfig | None = None, **_: Any) -> Any:
+        return self._node(input, self._context_for(input.get("mpr_profile")))
 
-    return RunnableCallable(run, arun, trace=False)
-
-
-def _bind_both(
-    node: Callable[..., Any],
-    anode: Callable[..., Any],
-    context_for: ContextFor,
-    routable: bool = False,
-) -> Any:
-    def run(state: ChatState) -> Any:
-        update = node(state, context_for(state.get("mpr_profile")))
-        return Routable(update, state) if routable else update
-
-    async def arun(state: ChatState) -> Any:
+    async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **_: Any) -> Any:
+        if self._twin is None:
+            return await offload(self.invoke, input)
         # Opening a profile reads files, which a server's loop must not do.
-        name = state.get("mpr_profile")
-        update = await anode(state, await offload(context_for, name) if name else context_for(None))
-        return Routable(update, state) if routable else update
-
-    return RunnableCallable(run, arun, trace=False)
+        return await self._twin(input, await offload(self._context_for, input.get("mpr_profile")))

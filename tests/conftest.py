@@ -1,10 +1,13 @@
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
+STATE = tempfile.TemporaryDirectory(prefix="mpr-state-")
 os.environ.update(
+    XDG_STATE_HOME=STATE.name,
     ANONYMIZED_TELEMETRY="False",
     HF_HUB_DISABLE_TELEMETRY="1",
     LANGGRAPH_CLI_NO_ANALYTICS="1",

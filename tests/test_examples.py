@@ -1,8 +1,12 @@
+import os
 import re
 import subprocess
 import sys
 
+import pytest
+from chatting import RULE, clerk
 from places import ROOT
+from scripted import ScriptedServer
 
 EXAMPLES = ROOT / "examples"
 
@@ -26,3 +30,14 @@ def test_the_custom_environment_gains_from_its_rules(tmp_path):
     printed = run("custom_environment.py", tmp_path)
     before, after = map(int, re.findall(r"rules: (\d+) of 8", printed))
     assert "Learned:" in printed and after > before
+
+
+@pytest.mark.parametrize("name", ["openai_loop.py", "openai_agents.py"])
+def test_another_sdks_agent_goes_from_a_failure_through_feedback_to_a_block(tmp_path, name):
+    with ScriptedServer(clerk) as server:
+        env = os.environ | {"OPENAI_BASE_URL": server.url, "OPENAI_API_KEY": "scripted"}
+        command = [sys.executable, EXAMPLES / name]
+        printed = subprocess.check_output(command, cwd=tmp_path, env=env, text=True)
+    assert "Paid 900." in printed and "Paid 800." not in printed
+    assert f"Not executed. {RULE['text']}" in printed
+    assert RULE["text"] in server.requests[-1]["messages"][0]["content"]

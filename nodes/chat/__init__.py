@@ -1,1 +1,1 @@
-"""The chat graph's nodes. Guard, records and learning are the `Supervisor`'s, as in middleware."""
+"""The chat graph's nodes. They take the steps of a turn from `Guard`, as the middleware does."""

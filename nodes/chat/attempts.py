@@ -1,27 +1,29 @@
-"""The nodes at either end of an attempt: `reset` and `evaluator`."""
+"""The nodes around an attempt: `reset` and `evaluator`, and those that follow a failure."""
 
 import inspect
 from collections.abc import Callable
 from copy import deepcopy
-from dataclasses import replace
 from typing import Any, cast
+from uuid import uuid4
 
 from langchain_core.messages import RemoveMessage
 from langgraph.runtime import get_runtime
 from langgraph.types import Overwrite
 
+from mpr.background import run_coroutine
 from mpr.errors import InputError
-from mpr.live.host_facts import Wait
-from mpr.live.tool_calls import ending_of
-from mpr.nodes.chat.context import ChatContext
-from mpr.nodes.chat.state import ChatState, Judgement, Next, Start
+from mpr.integrations.state import begin, finish, judge, resume
+from mpr.nodes.chat.state import ChatContext, ChatState, ChatVerdict, FailedAttempt, Next, Start
+from mpr.nodes.commit import LESSONS_KEPT
+from mpr.nodes.review import ask_person
+
+KEPT = ("admitted", "merged", "revised")
 
 
 def reset(
     state: ChatState,
     context_for: Callable[[str | None], ChatContext],
     profile: Callable[[], str | None],
-    wait: Wait,
 ) -> ChatState:
     """Begin an attempt. Every key is set, since a thread keeps the state of its last run."""
     if not state.get("messages"):
@@ -38,40 +40,42 @@ def reset(
         structured_response=None,
     )
     if _is_retry(state):
-        return fresh | _again(state, context_for(state["mpr_profile"]), wait)
+        return fresh | _again(state, context_for(state["mpr_profile"]))
     name = profile()
     return fresh | _first(state, context_for(name)) | {"mpr_profile": name}
 
 
 def _is_retry(state: ChatState) -> bool:
     """A message that came in while the run stood still begins a new turn instead."""
-    planned, setbacks = state.get("mpr_next"), state.get("mpr_setbacks")
+    planned, failed = state.get("mpr_next"), state.get("mpr_setbacks")
     return bool(
         planned
         and planned["retry"]
-        and setbacks
-        and setbacks[-1]["message"] == state["messages"][-1].id
+        and failed
+        and failed[-1]["message"] == state["messages"][-1].id
     )
 
 
 def _first(state: ChatState, context: ChatContext) -> ChatState:
-    begun = context.supervisor.begin(state, get_runtime().context)
-    assert begun["mpr_turn"] is not None
+    begun = begin(context.guard, state, get_runtime())
+    turn = begun["mpr_turn"]
+    assert turn is not None
     values = {key: value for key, value in state.items() if key in context.own_keys}
     start = Start(
         message=state["messages"][-1].id,
         values=deepcopy(values) if context.attempts > 1 else {},
-        namespace=begun["mpr_turn"]["namespace"],
+        namespace=turn["namespace"],
+        turn={"id": turn["id"], "task": turn["task"], "since": turn["since"]},
     )
     return cast(ChatState, begun) | ChatState(
         mpr_start=start, mpr_attempt=1, mpr_setbacks=[], mpr_decisions=[]
     )
 
 
-def _again(state: ChatState, context: ChatContext, wait: Wait) -> ChatState:
+def _again(state: ChatState, context: ChatContext) -> ChatState:
     """Undo the failed attempt: in the world, in the thread and in the user's own keys."""
     if context.reset is not None and inspect.isawaitable(result := context.reset()):
-        wait(result)
+        run_coroutine(result)
     start, messages = state["mpr_start"], state["messages"]
     kept = [message.id for message in messages].index(start["message"]) + 1
     undone: dict[str, Any] = {
@@ -81,14 +85,16 @@ def _again(state: ChatState, context: ChatContext, wait: Wait) -> ChatState:
     }
     undone["messages"] = [RemoveMessage(message.id or "") for message in messages[kept:]]
     before = state | {"messages": messages[:kept]}
-    begun = context.supervisor.begin(before, get_runtime().context, start["namespace"])
+    like = {"id": str(uuid4()), **start.get("turn", {}), "namespace": start["namespace"]}
+    begun = begin(context.guard, before, get_runtime(), like)
     return cast(ChatState, {**undone, **begun}) | ChatState(mpr_attempt=state["mpr_attempt"] + 1)
 
 
-def evaluator(state: ChatState, context: ChatContext, wait: Wait) -> ChatState:
+def evaluator(state: ChatState, context: ChatContext) -> ChatState:
     """Judge the attempt, record it, and settle what follows."""
-    supervisor, runtime, start = context.supervisor, get_runtime(), state["mpr_start"]
-    verdict = supervisor.evaluate(state, runtime.context, wait)
+    guard, start = context.guard, state["mpr_start"]
+    turn = resume(guard, state, get_runtime())
+    verdict = judge(turn, state)
     failed = verdict is not None and not verdict.passed
     # A tool may have trimmed the request away, and then there is nothing to go back to.
     retry = (
@@ -96,18 +102,63 @@ def evaluator(state: ChatState, context: ChatContext, wait: Wait) -> ChatState:
         and state["mpr_attempt"] < context.attempts
         and any(message.id == start["message"] for message in state["messages"])
     )
-    ending = ending_of(runtime, verdict=verdict)
-    # The host's id for the run must name the attempt that the host gets.
-    ending = replace(ending, run_id=None, thread_id=None) if retry else ending
-    update = cast(ChatState, supervisor.finish(state, runtime.context, ending, learn=False))
+    if retry:
+        turn.undo()
+        # The host's ids for the run and the thread must name the attempt that the host gets.
+        turn.state["id"], turn.state["thread"] = str(uuid4()), None
+    update = cast(ChatState, finish(turn, state, verdict))
     if retry:
         del update["mpr_thread"]
-    memory = supervisor.tenants.memory(start["namespace"])
-    # Learning would wait for a memory that is down. Feedback can still use the record.
-    learns = failed and not memory.frozen and memory.reachable
-    reflects = context.reflect and (learns or retry) and update["mpr_run_id"] is not None
+    if (run_id := update["mpr_run_id"]) and not failed:
+        guard.count(start["namespace"], run_id)
+    learns = failed and guard.can_learn(start["namespace"])
+    reflects = context.reflect and (learns or retry) and run_id is not None
     update["mpr_next"] = Next(
         reflect=reflects, distil=learns, commit=failed, review=context.review, retry=retry
     )
-    update["mpr_verdict"] = verdict and Judgement(passed=verdict.passed, comment=verdict.comment)
+    update["mpr_verdict"] = verdict and ChatVerdict(passed=verdict.passed, comment=verdict.comment)
     return update
+
+
+def reflector(state: ChatState, context: ChatContext) -> ChatState:
+    lesson = context.guard.reflect(*_record(state))
+    return {"mpr_lesson": lesson, "mpr_reflection": lesson["reflection"] if lesson else None}
+
+
+def distiller(state: ChatState, context: ChatContext) -> ChatState:
+    return {"mpr_lesson": context.guard.distil(*_record(state), state["mpr_lesson"])}
+
+
+def commit(state: ChatState, context: ChatContext) -> ChatState:
+    """Pass the edits through the gate, and note what a retry should know."""
+    lesson, verdict, last = state["mpr_lesson"], state["mpr_verdict"], state["messages"][-1]
+    namespace, run_id = _record(state)
+    decisions = context.guard.commit(namespace, run_id, lesson) if run_id else []
+    attempt = FailedAttempt(
+        answer=str(last.text),
+        reason=verdict["comment"] if verdict else "",
+        reflection=state["mpr_reflection"] or "",
+        rules=[each["text"] for each in decisions if each["verdict"] in KEPT],
+        message=last.id,
+    )
+    return {
+        "mpr_decisions": state["mpr_decisions"] + decisions,
+        "mpr_setbacks": [*state["mpr_setbacks"], attempt][-LESSONS_KEPT:],
+    }
+
+
+def review(state: ChatState, context: ChatContext) -> ChatState:
+    memory = context.guard.memory(state["mpr_start"]["namespace"])
+    answered = ask_person(memory, state["mpr_decisions"])
+    retired = {each["text"] for each in answered if each["verdict"] == "retired"}
+    return {
+        "mpr_decisions": state["mpr_decisions"] + answered,
+        "mpr_setbacks": [
+            each | {"rules": [text for text in each["rules"] if text not in retired]}
+            for each in state["mpr_setbacks"]
+        ],
+    }
+
+
+def _record(state: ChatState) -> tuple[str, str]:
+    return state["mpr_start"]["namespace"], state["mpr_run_id"] or ""

@@ -1,31 +1,73 @@
-"""The chat graph's state. Our keys begin with `mpr_`, since a user's own may stand beside them."""
+"""The chat graph's state and context. Our keys begin with `mpr_`, since a user's own may stand
+beside them."""
 
 import json
-from typing import Annotated, Any, NamedTuple, cast, get_args, get_type_hints
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, NamedTuple, NotRequired, cast, get_args, get_type_hints
 
 from langchain.agents.middleware.types import OmitFromInput, OmitFromSchema, PrivateStateAttr
-from langchain_core.messages import AnyMessage, ToolCall
+from langchain_core.messages import AnyMessage, SystemMessage, ToolCall
+from langchain_core.tools import BaseTool
 from langgraph.channels import UntrackedValue
 from langgraph.graph.message import add_messages
+from langgraph.prebuilt import ToolNode
 from pydantic import Field
 from typing_extensions import TypedDict, is_typeddict
 
 from mpr.errors import InputError
-from mpr.live.state import Checked, GuardState
+from mpr.guard.guard import Guard
+from mpr.integrations.state import Checked, GuardState
+from mpr.models.wrapped import ChatModel
 from mpr.records import Decision, Json, Lesson
 
 _MESSAGES = "The request, as text or as a list of messages."
 _KEYS = json.JSONEncoder(sort_keys=True, default=str)
 
 
-class Errand(TypedDict):
+@dataclass(frozen=True)
+class ChatContext:
+    """The live objects that the nodes work with. None of them is in the state."""
+
+    model: ChatModel
+    """With the tools bound."""
+    model_name: str
+    system: SystemMessage | None
+    tools: ToolNode
+    parsers: Mapping[str, Callable[[Json], object]]
+    """By the name of each tool that stands for the `response_format`."""
+    guard: Guard
+    reset: Callable[[], object] | None
+    attempts: int
+    """1 unless an attempt is harmless to repeat."""
+    max_steps: int
+    reflect: bool
+    review: bool
+    name: str | None
+    own_keys: tuple[str, ...]
+    """Those of the user's state that a retry puts back."""
+
+    def tool(self, name: str) -> BaseTool | None:
+        return self.tools.tools_by_name.get(name)
+
+
+class Clearance(Checked):
+    """What the `guard` node made of a call."""
+
+    approved: NotRequired[list[str]]
+    """The rules that asked, and that a person answered with yes."""
+    edited: NotRequired[Json | None]
+    """The arguments to send instead, from that person."""
+
+
+class ToolInput(TypedDict):
     """The input of `tools`, which runs once for each call."""
 
     call: ToolCall
     mpr_profile: str | None
 
 
-class Judgement(TypedDict):
+class ChatVerdict(TypedDict):
     passed: bool
     comment: str
 
@@ -48,9 +90,11 @@ class Start(TypedDict):
     values: Json
     """The user's own keys, if the turn may be tried again."""
     namespace: str
+    turn: NotRequired[Json]
+    """What its attempts share: the id that the host gets, and their thread."""
 
 
-class Setback(TypedDict):
+class FailedAttempt(TypedDict):
     """A failed attempt, as the next one is told of it."""
 
     answer: str
@@ -68,18 +112,16 @@ class ChatState(GuardState, total=False):
     # What a person reads.
     mpr_attempt: Annotated[int, PrivateStateAttr]
     mpr_recalled: Annotated[list[str], PrivateStateAttr]
-    mpr_verdict: Annotated[Judgement | None, PrivateStateAttr]
+    mpr_verdict: Annotated[ChatVerdict | None, PrivateStateAttr]
     mpr_reflection: Annotated[str | None, PrivateStateAttr]
     mpr_decisions: Annotated[list[Decision], PrivateStateAttr]
 
     # The step in hand.
     mpr_steps: Annotated[int, PrivateStateAttr]
-    mpr_clearances: Annotated[dict[str, Checked], PrivateStateAttr]
+    mpr_clearances: Annotated[dict[str, Clearance], PrivateStateAttr]
     """What the guard made of each waiting call, by its `key_of`."""
     mpr_fresh: Annotated[list[str], PrivateStateAttr, UntrackedValue]
     """The calls that were checked since the run last stood still. No checkpoint holds it."""
-    mpr_whole: Annotated[tuple[int, str | None], PrivateStateAttr, UntrackedValue]
-    """So many messages, up to this id, had a result for each call. It saves looking again."""
     mpr_returned: Annotated[bool, PrivateStateAttr]
     """A tool's result is the answer."""
 
@@ -88,7 +130,7 @@ class ChatState(GuardState, total=False):
     mpr_start: Annotated[Start, PrivateStateAttr]
     mpr_next: Annotated[Next | None, PrivateStateAttr]
     mpr_lesson: Annotated[Lesson | None, PrivateStateAttr]
-    mpr_setbacks: Annotated[list[Setback], PrivateStateAttr]
+    mpr_setbacks: Annotated[list[FailedAttempt], PrivateStateAttr]
 
 
 READABLE = ("mpr_attempt", "mpr_recalled", "mpr_verdict", "mpr_reflection", "mpr_decisions")

@@ -6,19 +6,21 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from mpr.api import build_agent, evaluate, train
     from mpr.backtesting import backtest
-    from mpr.chat_agent import create_agent
     from mpr.environment import Environment, Observation
     from mpr.environments.checker import check_environment
     from mpr.environments.questions import QuestionFile
     from mpr.environments.tools import ToolEnvironment
+    from mpr.guard.check_call import check_call
+    from mpr.guard.guard import Guard
+    from mpr.integrations.agent import create_agent
     from mpr.learning import learn
-    from mpr.live.plain import check_call
     from mpr.memory.store.memory import RuleMemory
     from mpr.middleware import RuleMiddleware
     from mpr.rule import Rule
 
 __all__ = [
     "Environment",
+    "Guard",
     "Observation",
     "QuestionFile",
     "Rule",
@@ -38,6 +40,7 @@ __all__ = [
 # Names load on first use, so that `mpr --help` does not wait for LangGraph and Chroma.
 _MODULES = {
     "Environment": "mpr.environment",
+    "Guard": "mpr.guard.guard",
     "Observation": "mpr.environment",
     "QuestionFile": "mpr.environments.questions",
     "Rule": "mpr.rule",
@@ -46,9 +49,9 @@ _MODULES = {
     "ToolEnvironment": "mpr.environments.tools",
     "backtest": "mpr.backtesting",
     "build_agent": "mpr.api",
-    "check_call": "mpr.live.plain",
+    "check_call": "mpr.guard.check_call",
     "check_environment": "mpr.environments.checker",
-    "create_agent": "mpr.chat_agent",
+    "create_agent": "mpr.integrations.agent",
     "evaluate": "mpr.api",
     "learn": "mpr.learning",
     "train": "mpr.api",

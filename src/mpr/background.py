@@ -1,24 +1,42 @@
-"""Running coroutines from sync code.
+"""Crossing between sync code and event loops.
 
 `asyncio.run` closes its loop each time, which breaks any client that a tool or an evaluator keeps
-between calls. The loop here lives as long as the process.
+between calls. So a coroutine runs on its host's loop, or on one that lives as long as the process.
 """
 
 import asyncio
 import os
 import threading
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from contextvars import ContextVar
-from typing import TypeVar
+from contextvars import ContextVar, copy_context
+from functools import cache
+from typing import Any, TypeVar
 
 T = TypeVar("T")
+MAX_THREADS = 256
+"""Started only as needed. A turn that waits for the learning model holds one for seconds."""
 
+host_loop: ContextVar[asyncio.AbstractEventLoop | None] = ContextVar("host_loop", default=None)
+"""The loop that is waiting for this thread's work."""
 # A coroutine that calls sync code which comes back here is blocking its own loop. So each level
 # of such nesting has a loop of its own.
 _depth = ContextVar("depth", default=0)
 _loops: dict[int, asyncio.AbstractEventLoop] = {}
 _lock = threading.Lock()
+
+
+async def offload(work: Callable[..., T], *args: Any) -> T:
+    """Run sync work on no thread of the host's. Coroutines that it runs go to the host's loop."""
+    context = copy_context()
+    context.run(host_loop.set, asyncio.get_running_loop())
+    return await asyncio.wrap_future(_pool(os.getpid(), False).submit(context.run, work, *args))
+
+
+def start(work: Callable[[], T]) -> Future[T]:
+    """In a second pool: offloaded work waits for this, which a full pool would never begin."""
+    return _pool(os.getpid(), True).submit(copy_context().run, work)
 
 
 def run_coroutine(awaitable: Awaitable[T]) -> T:
@@ -27,13 +45,20 @@ def run_coroutine(awaitable: Awaitable[T]) -> T:
 
     async def awaited() -> T:
         _depth.set(depth + 1)
+        host_loop.set(None)
         return await awaitable
 
-    future = asyncio.run_coroutine_threadsafe(awaited(), _loop(depth))
+    future = asyncio.run_coroutine_threadsafe(awaited(), host_loop.get() or _loop(depth))
     try:
         return future.result()
     finally:
         future.cancel()  # After Ctrl-C, it must not go on unseen.
+
+
+@cache
+def _pool(process: int, nested: bool) -> ThreadPoolExecutor:
+    """One for each process, since a forked child has none of its parent's threads."""
+    return ThreadPoolExecutor(MAX_THREADS, thread_name_prefix="mpr")
 
 
 def _loop(depth: int) -> asyncio.AbstractEventLoop:

@@ -21,8 +21,9 @@ from pydantic import BaseModel
 from scripted import ScriptedModel, in_turn
 
 import mpr
+from mpr.conversations.model import calls_in
+from mpr.conversations.readers import read_logs
 from mpr.errors import InputError
-from mpr.runs.folder import Run
 
 THREAD = {"configurable": {"thread_id": "1"}}
 
@@ -67,8 +68,8 @@ def test_it_gives_the_messages_that_langchains_agent_gives(way):
     result = WAYS[way](agent, {"messages": "Go."})
     assert result.keys() == {"messages", "mpr_run_id"}
     assert texts(result) == texts(create_agent(adder(10), [add]).invoke({"messages": "Go."}))
-    (episode,) = Run(agent.with_config(tags=[]).conversation(result["mpr_run_id"])).episodes()
-    assert len(episode["steps"]) == 11
+    (recorded,) = read_logs(agent.with_config(tags=[]).conversation(result["mpr_run_id"]))
+    assert len(calls_in(recorded["events"])) == 10
 
 
 def test_parallel_calls_are_answered_in_order_and_a_thread_goes_on():

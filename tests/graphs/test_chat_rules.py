@@ -10,7 +10,7 @@ from langgraph.types import Command
 from scripted import ScriptedModel, in_turn
 
 import mpr
-from mpr.runs.folder import Run
+from mpr.conversations.model import calls_in
 
 THREAD = {"configurable": {"thread_id": "1"}}
 REQUEST = {"messages": "Refund my order."}
@@ -50,7 +50,9 @@ def desk():
 
 
 def test_a_failure_on_real_tools_is_learned_from_and_never_run_again(desk):
-    agent = desk.agent(refunds(900), "Done.", refunds(700), "No.", evaluator=desk.audit)
+    agent = desk.agent(
+        refunds(900), "Done.", refunds(700), "No.", evaluator=desk.audit, trusted=True
+    )
     nodes = [node for update in agent.stream(REQUEST, THREAD) for node in update]
     assert " ".join(nodes) == "reset actor guard tools actor evaluator reflector distiller commit"
     assert desk.paid == [900] and [rule.status for rule in desk.memory.rules()] == ["advisory"]
@@ -70,8 +72,8 @@ def test_a_retry_is_told_the_reason_the_reflection_and_the_new_rule(desk, asynch
     assert [each.text for each in result["messages"][1:]] == ["", "Refunded.", "Paid some."]
     told = desk.prompts[2][-1].text
     assert "Too large:\n    over $500" in told and LESSON in told and RULE["text"] in told
-    (episode,) = Run(agent.conversation(result["mpr_run_id"])).episodes()
-    assert (episode["outcome"], len(episode["steps"])) == ("won", 2)
+    recorded = agent.chat_context.guard.store.get("default", result["mpr_run_id"])
+    assert (recorded["passed"], len(calls_in(recorded["events"]))) == (True, 1)
 
     agent.invoke({"messages": "Thanks."}, THREAD)
     assert not any("Too large" in each.text for each in desk.prompts[-1])

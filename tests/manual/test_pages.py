@@ -11,8 +11,6 @@ from pages import PAGES, anchors, blocks, links
 from places import ROOT
 from scripted import ScriptedServer
 
-from mpr.live import plain
-
 from .reader import Reader
 
 LESSON = "Ask a manager first."
@@ -31,7 +29,6 @@ def follow(tmp_path, monkeypatch, caplog):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     shutil.copy(ROOT / "examples/logs/generated-shop.jsonl", tmp_path / "logs.jsonl")
     monkeypatch.chdir(tmp_path)
-    plain._tenants.cache_clear()  # It knows memories by name, and each page has its own `rules`.
 
     def follow(page):
         reader = Reader()

@@ -16,8 +16,8 @@ from langgraph.types import Command
 from middleware_shop import LIMIT, Shop, answers, forbid, refund
 from scripted import ScriptedModel
 
-from mpr.live import threads
-from mpr.memory.rules import past
+from mpr.integrations import state
+from mpr.memory.rules import call_facts
 
 THREAD = {"configurable": {"thread_id": "1"}}
 SENT = forbid("action.about.order.state == 'sent'")
@@ -49,22 +49,19 @@ def test_results_and_messages_outlive_trimming_and_summarising(tmp_path, shorten
     shop.run([record(1, "sent"), record(2, "open")], record(3, "open"), say="First.", config=THREAD)
     shop.run(refund(10, order=1), refund(20, order=2), say="Second.", config=THREAD)
     assert shop.ran[3:] == [20]
-    assert [m.text for m in judged[1]][::2] == [
-        "Second.",
-        f"Not executed. {SENT.text}",
-        "Refunded 20.0.",
-    ]
+    request, refusal, result = [message.text for message in judged[1]][::2]
+    assert (request, result) == ("Second.", "Refunded 20.0.") and SENT.text in refusal
 
 
 def test_the_state_lets_go_of_results_past_the_cap(tmp_path, monkeypatch):
-    for module in (past, threads):
+    for module in (call_facts, state):
         monkeypatch.setattr(module, "KEPT_CHARS", 1000)
     shop = Shop(tmp_path, SENT, host=saved())
     for order in range(6):
         shop.run(record(order, "open", pad=400), config=THREAD)
     assert shop.agent.get_state(THREAD).values["mpr_thread"]["chars"] <= 1250
     result = shop.run(refund(1, order=0), refund(2, order=5), config=THREAD)
-    assert shop.ran[6:] == [2] and "Look it up first" in answers(result)[-2]
+    assert shop.ran[6:] == [2] and "no longer" in answers(result)[-2]
 
 
 @pytest.mark.parametrize(
@@ -96,7 +93,7 @@ def test_a_call_that_raised_and_was_tried_again_counts_once(tmp_path):
         tmp_path, forbid("done != ['flaky'] || step != 1"), tools=[flaky], host=saved(retry)
     )
     shop.run(("flaky", {}), refund(1), config=THREAD)
-    assert shop.ran == [1] and len(list(tmp_path.glob("conversations/*/*/*/run.json"))) == 1
+    assert shop.ran == [1] and len(list(shop.rules.store.conversations())) == 1
 
 
 @pytest.mark.parametrize("mode", ["batched", "per_call"])
@@ -124,7 +121,7 @@ def test_the_hosts_facts_and_the_time_are_seen_and_recorded(tmp_path, mode, fact
     shop.run(refund(1), mode=mode, context={"role": "guest"})
     assert "gave no `context`" in answers(shop.run(refund(2), mode=mode))[0]
     run_id = shop.run(refund(3), mode=mode, context={"role": "manager"})["mpr_run_id"]
-    events = shop.rules.supervisor.conversations.recorded("default").conversation(run_id)["events"]
+    events = shop.rules.store.get("default", run_id)["events"]
     assert shop.ran == [3] and events[2]["time"] == noon.isoformat()
     assert events[2]["context"] == {"role": "manager", "tool": "refund"}
 

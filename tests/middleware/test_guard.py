@@ -16,7 +16,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from mpr.conversations.holds import POSTPONED
 from mpr.errors import InputError
-from mpr.live.supervisor import GIVING_UP
+from mpr.guard.guard import GIVING_UP
 from mpr.memory.store.memory import RuleMemory
 from mpr.middleware import RuleMiddleware
 from mpr.rule import StoredRule
@@ -32,7 +32,7 @@ def test_a_refused_call_does_not_run_and_the_model_hears_why(tmp_path, mode):
     shop = Shop(tmp_path, LIMIT)
     result = shop.run(refund(900), refund(500), mode=mode)
     assert shop.ran == [500]
-    assert shop.prompts[1][-1].text == f"Not executed. {LIMIT.text}"
+    assert shop.prompts[1][-1].text.startswith(f"Not executed. {LIMIT.text} Here amount (900)")
     assert shop.prompts[0][0].text.startswith("Be brief.\n\n")
     assert shop.prompts[2][0].text.endswith(f"<rules>\n- {LIMIT.text}\n</rules>")
     assert set(result) == {"messages", "mpr_run_id"}
@@ -77,7 +77,9 @@ def test_a_tools_own_validators_aliases_and_injected_arguments(tmp_path):
 
     shop = Shop(tmp_path, forbid("action.args.cents > 500", "pay"), tools=[pay])
     result = shop.run(("pay", {"dollars": "6"}), ("pay", {"dollars": "4"}))
-    assert answers(result) == ["Not executed. Not when action.args.cents > 500", "Paid 400."]
+    assert (
+        "cents (600) is more than 500" in answers(result)[0] and answers(result)[1] == "Paid 400."
+    )
 
 
 def test_a_tool_with_a_json_schema(tmp_path):
@@ -115,7 +117,7 @@ def test_parallel_calls_cannot_repeat_what_may_happen_once(tmp_path, mode):
     shop = Shop(tmp_path, ONCE, max_refusals=0)
     result = shop.run([refund(1, order="7"), refund(2, order=7)], refund(2, order=7), mode=mode)
     assert shop.ran == [1]
-    assert answers(result)[1:] == [POSTPONED, f"Not executed. {ONCE.text}"]
+    assert answers(result)[1] == POSTPONED and ONCE.text in answers(result)[2]
 
 
 def test_a_call_waits_for_the_sibling_that_it_needs_and_so_do_later_ones(tmp_path):
@@ -200,8 +202,8 @@ def test_async_hooks_keep_slow_work_off_the_event_loop(tmp_path):
         return value
 
     class Watched(RuleMemory):
-        def _read(self, live=False):
-            return noted(super()._read(live))
+        def current(self, *args):
+            return noted(super().current(*args))
 
     memory = Watched(embeddings=WordEmbeddings())
     shop = Shop(tmp_path, memory=memory, redact=noted, evaluator=lambda _: noted(False))

@@ -17,11 +17,11 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode, tools_condition
 from langgraph.types import Command
-from middleware_shop import LIMIT, Shop, answers, forbid, refund
+from middleware_shop import LIMIT, Shop, answers, forbid, on_disk, refund
 from scripted import ScriptedModel, in_turn
 
 import mpr
-from mpr.runs.folder import Run
+from mpr.conversations.model import calls_in, request_of
 
 THREAD = {"configurable": {"thread_id": "1"}}
 ONCE = forbid("history.exists(h, h.args.order == action.args.order)")
@@ -54,7 +54,11 @@ def test_a_hand_built_graphs_tool_node(tmp_path, mode):
     )
     given = {"messages": "Go."}
     result = graph.invoke(given) if mode == "sync" else asyncio.run(graph.ainvoke(given))
-    assert paid == [1] and answers(result)[-1] == f"Not executed. {ONCE.text}"
+    assert paid == [1] and answers(result)[-1].startswith(f"Not executed. {ONCE.text}")
+    run_id = result["messages"][2].response_metadata["mpr"]["run_id"]
+    statuses = [call["status"] for call in calls_in(rules.store.get("default", run_id)["events"])]
+    assert sorted(statuses) == ["ok", "postponed", "refused", "refused"]
+    assert rules.feedback(run_id, passed=False)
 
 
 def test_a_plain_loop():
@@ -81,7 +85,7 @@ def test_a_plain_loop():
 
 
 @pytest.mark.parametrize("guarded", [True, False])
-def test_deepagents_parallel_sub_agents_are_guarded_only_if_given_the_middleware(tmp_path, guarded):
+def test_deepagents_sub_agents_are_guarded_with_or_without_the_middleware(tmp_path, guarded):
     rules, paid = Shop(tmp_path, LIMIT).rules, []
 
     def clerk(messages):
@@ -99,8 +103,8 @@ def test_deepagents_parallel_sub_agents_are_guarded_only_if_given_the_middleware
     lead = ScriptedModel(reply=in_turn(calling(*jobs), "Done."))
     agent = create_deep_agent(lead, subagents=[helper], middleware=[rules])
     run_id = agent.invoke({"messages": "Do both."})["mpr_run_id"]
-    assert sorted(paid) == ([5] if guarded else [5, 900])
-    assert Run(rules.conversation(run_id)).rows[run_id]["goal"] == "Do both."
+    assert paid == [5]
+    assert request_of(rules.store.get("default", run_id)) == "Do both."
 
 
 @pytest.mark.parametrize("mode", ["batched", "per_call"])
@@ -125,9 +129,7 @@ def test_a_turn_that_ends_in_an_exception_is_recorded_and_the_thread_goes_on(tmp
     run_id = uuid4()
     with pytest.raises(KeyError):
         shop.run(refund(900), ("crash", {}), config=THREAD | {"run_id": run_id})
-    assert (
-        Run(shop.rules.conversation(run_id)).rows[str(run_id)]["stop"] == "a tool raised KeyError"
-    )
+    assert shop.rules.store.get("default", str(run_id))["stop"] == "a tool raised KeyError"
     assert shop.rules.feedback(run_id, passed=False)[0]["verdict"] == "admitted"
     shop.run(refund(1), config=THREAD)
     assert shop.ran == [900]
@@ -143,7 +145,7 @@ def test_a_turn_that_ends_in_a_handoff_is_recorded(tmp_path):
     host = StateGraph(MessagesState).add_node("agent", shop.agent).add_node("person", lambda _: {})
     shop.script(refund(5), ("transfer", {}))
     host.add_edge(START, "agent").compile().invoke({"messages": "Help."})
-    [turn] = shop.rules.supervisor.conversations.recorded("default").conversations()
+    [turn] = shop.rules.store.conversations()
     assert [event.get("result") for event in turn["events"][2:]] == [
         "Refunded 5.0.",
         "Transferred.",
@@ -158,21 +160,19 @@ def test_what_other_middleware_hides_reaches_neither_the_disk_nor_the_learner(tm
     hide = PIIMiddleware("email", strategy="redact", apply_to_tool_results=True)
     shop = Shop(tmp_path, tools=[owner], host={"middleware": [hide]}, evaluator=lambda _: False)
     shop.run(("owner", {}), say="I am zelda@shop.test")
-    kept = "".join(path.read_text() for path in tmp_path.rglob("*.json*")) + "".join(shop.studied)
+    kept = on_disk(tmp_path) + "".join(shop.studied)
     assert "REDACTED" in kept and "zelda" not in kept
 
 
 @pytest.mark.parametrize("checkpointer", [InMemorySaver(), None])
-def test_a_long_argument_is_cut_and_recorded_once(tmp_path, checkpointer):
+def test_a_long_argument_is_recorded_whole_and_once(tmp_path, checkpointer):
     shop, earlier = Shop(tmp_path, host={"checkpointer": checkpointer}), []
     for calls in ([("note", {"text": "lorem " * 50_000})], [], []):
         result = shop.run(*calls, say=[*earlier, ("user", "Hi.")], config=THREAD)
         earlier = [] if checkpointer else result["messages"]
-    sizes = sorted(path.stat().st_size for path in tmp_path.rglob("conversation.json"))
-    assert sizes[1] < 2000 and sizes[2] < 45_000
-    whole = shop.rules.supervisor.conversations.recorded("default").conversation(
-        result["mpr_run_id"]
-    )
+    sizes = sorted(len(row.body) for row in shop.rules.store.chain("default", result["mpr_run_id"]))
+    assert sizes[1] < 2000 and sizes[2] > 600_000
+    whole = shop.rules.store.get("default", result["mpr_run_id"])
     assert json.dumps(whole).count('"Hi."') == 3 and not whole["partial"]
 
 

@@ -4,9 +4,10 @@ import asyncio
 import logging
 
 import pytest
+from langchain.agents.middleware import ToolRetryMiddleware
 from langchain_core.callbacks import BaseCallbackHandler
 from langgraph.checkpoint.memory import InMemorySaver
-from langgraph.types import Command
+from langgraph.types import Command, interrupt
 from middleware_shop import LIMIT, Shop, answers, forbid, refund
 
 from mpr.conversations.holds import CHALLENGED
@@ -37,7 +38,8 @@ def edit(amount):
 def test_a_challenge_holds_each_call_once_and_is_no_refusal(tmp_path):
     shop = advised(tmp_path, challenge=True, max_refusals=2)
     result = shop.run(refund(900), refund("900"), refund(900), refund(5), config=THREAD)
-    held = f"{CHALLENGED}\n- {LIMIT.text}"
+    held = answers(result)[0]
+    assert held.startswith(f"{CHALLENGED} {LIMIT.text}")
     assert answers(result) == [held, "Refunded 900.0.", held, "Refunded 5.0."]
     shop.run(refund(900), say="Yes, do.", config=THREAD)
     assert shop.ran == [900, 5, 900]
@@ -111,3 +113,58 @@ def test_operators_see_refusals_challenges_and_new_rules(tmp_path, caplog, mode)
     assert [name for name, _ in events] == ["mpr.refusal", "mpr.challenge", "mpr.rule"]
     assert [record.mpr for record in caplog.records] == [data for _, data in events]
     assert events[0][1]["tool"] == "refund" and "777." not in caplog.text
+
+
+def receipting(ran):
+    def pay(amount: int) -> str:
+        """Pay, and ask about a receipt."""
+        ran.append((amount, interrupt("A receipt too?")))
+        return "Paid."
+
+    return pay
+
+
+@pytest.mark.parametrize("by_id", [False, True])
+@pytest.mark.parametrize(
+    ("amount", "given", "retired", "ran"),
+    [
+        (20, [False], False, [(20, False)]),
+        (900, [True, False], False, [(900, False)]),
+        (900, ["what?", True, "reject"], True, [(900, "reject")]),
+        (900, [edit(7) | {"edited_action": {"args": {"amount": 7}}}, "x"], True, [(7, "x")]),
+    ],
+)
+def test_each_answer_reaches_whoever_asked(tmp_path, amount, given, retired, ran, by_id):
+    got, rule = [], ASK.model_copy(update={"action": "pay"})
+    shop = Shop(tmp_path, rule, tools=[receipting(got)], host={"checkpointer": InMemorySaver()})
+    result = shop.run(("pay", {"amount": amount}), config=THREAD)
+    for number, answer in enumerate(given, 2):
+        if retired and number == len(given):
+            shop.rules.memory().retire(shop.rules.memory().rules()[0].id)
+        [question] = result["__interrupt__"]
+        result = shop.agent.invoke(
+            Command(resume={question.id: answer} if by_id else answer), THREAD
+        )
+    assert got == ran and result["mpr_run_id"]
+
+
+def test_a_yes_to_a_tools_question_approves_no_call(tmp_path):
+    got = []
+    shop = Shop(tmp_path, tools=[receipting(got)], host={"checkpointer": InMemorySaver()})
+    shop.run(("pay", {"amount": 900}), config=THREAD)
+    shop.rules.memory().add(ASK.model_copy(update={"action": "pay"}))
+    assert "approval" in answers(shop.agent.invoke(Command(resume=True), THREAD))[0] and not got
+
+
+def test_a_person_is_asked_once_about_a_call_that_is_tried_again(tmp_path):
+    tries = []
+
+    def pay(amount: int) -> str:
+        """Fail at first."""
+        tries.append(amount)
+        return "Paid." if tries[1:] else 1 / 0
+
+    host = {"checkpointer": InMemorySaver(), "middleware": [ToolRetryMiddleware(initial_delay=0)]}
+    shop = Shop(tmp_path, ASK.model_copy(update={"action": "pay"}), tools=[pay], host=host)
+    shop.run(("pay", {"amount": 900}), config=THREAD)
+    assert answers(shop.agent.invoke(Command(resume="approve"), THREAD)) == ["Paid."]

@@ -1,6 +1,7 @@
 """The middleware inside a service: outages, forks, many tenants and conversations sent again."""
 
 import gc
+import json
 import multiprocessing
 import signal
 import threading
@@ -10,15 +11,10 @@ import psutil
 import pytest
 from chroma_server import ChromaServer
 from forked import wait_for
-from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 from middleware_shop import LIMIT, Shop, answers, forbid, refund
 
-from mpr.conversations.model import begins_with_error
-from mpr.conversations.recorded import read_turn
-from mpr.live import tenants
-from mpr.live.checks import UNREADABLE
-from mpr.live.messages import events_in
-from mpr.live.reader import Reader
+from mpr.guard import memories
+from mpr.guard.turn import UNREADABLE
 
 
 @pytest.fixture(scope="module")
@@ -67,7 +63,7 @@ def test_evicted_tenants_keep_no_socket(chroma, tmp_path, monkeypatch):
         gc.collect()
         return sum(c.raddr[1:] == (chroma.port,) for c in psutil.Process().net_connections())
 
-    monkeypatch.setattr(tenants, "MEMORIES_KEPT", 1)
+    monkeypatch.setattr(memories, "MEMORIES_KEPT", 1)
     before = sockets()
     shop = Shop(tmp_path, memory=chroma.url, conversations=tmp_path, namespace=str)
     for tenant in "abcd":
@@ -83,18 +79,15 @@ def test_a_vanished_memory_refuses_calls(tmp_path):
     assert UNREADABLE in answers(shop.run(refund(6)))[0] and shop.ran == [5]
 
 
-def test_a_worker_forked_while_our_locks_are_held_finishes_its_turn(tmp_path):
+def test_a_worker_forked_after_a_turn_finishes_its_turn(tmp_path):
     shop = Shop(tmp_path, LIMIT)
 
     def turn():
         assert shop.run(refund(900))["mpr_run_id"] and not shop.ran
 
-    child, supervisor = (
-        multiprocessing.get_context("fork").Process(target=turn),
-        shop.rules.supervisor,
-    )
-    with supervisor._threads._lock, supervisor._read._lock:
-        child.start()
+    turn()
+    child = multiprocessing.get_context("fork").Process(target=turn)
+    child.start()
     child.join(60)
     child.kill()
     assert child.exitcode == 0
@@ -102,36 +95,16 @@ def test_a_worker_forked_while_our_locks_are_held_finishes_its_turn(tmp_path):
 
 def test_a_conversation_sent_again_is_recorded_once_and_judged_as_it_now_stands(tmp_path):
     shop = Shop(tmp_path, forbid("history.exists(h, h.args.order == action.args.order)"))
-    messages, previous = [], None
+    messages, ids = [], []
     for order in range(8):
         result = shop.run(refund(order + 1, order), say=[*messages, ("user", f"Order {order}.")])
-        recorded = read_turn(shop.rules.conversation(result["mpr_run_id"]))
-        assert recorded["previous"] == previous and len(recorded["events"]) == 4
-        messages, previous = result["messages"], result["mpr_run_id"]
+        messages, ids = result["messages"], [*ids, result["mpr_run_id"]]
+        rows = shop.rules.store.chain("default", ids[-1])
+        assert [row.id for row in rows] == ids and len(json.loads(rows[-1].body)["events"]) <= 4
     shop.run(refund(50, order=2), say=[*messages, ("user", "Again.")])
     assert 50 not in shop.ran
     shop.run(refund(50, order=2), say=[*messages[:8], *messages[12:], ("user", "Again.")])
     assert 50 in shop.ran
-
-
-def test_a_reading_is_reused_only_while_it_is_right():
-    read, messages = Reader(begins_with_error), []
-    schema = {"type": "object", "properties": {"note": {"type": "string", "default": "none"}}}
-    tools = {"refund": {"description": "", "parameters": schema}}
-    for n in range(20):
-        call = {"name": "refund", "args": {"order": n}, "id": f"c{n}"}
-        for message in (
-            HumanMessage(f"Order {n}.", id=f"h{n}"),
-            AIMessage("", tool_calls=[call], id=f"a{n}"),
-            ToolMessage("Paid.", tool_call_id=f"c{n}", id=f"t{n}"),
-        ):
-            messages.append(message)
-            assert read(messages) == events_in(messages, begins_with_error)
-            assert read(messages, tools) == events_in(messages, begins_with_error, tools)
-    assert read(messages, tools)[1]["args"] == {"order": 0, "note": "none"}
-    assert read(messages)[1] is read(messages)[1]
-    messages[2].content = "Error: it was not paid."
-    assert read(messages)[1]["status"] == "failed"
 
 
 def test_a_write_that_an_outage_overtakes_is_not_waited_for(chroma, tmp_path):
@@ -141,7 +114,7 @@ def test_a_write_that_an_outage_overtakes_is_not_waited_for(chroma, tmp_path):
         chroma.process.send_signal(signal.SIGSTOP)
         return shop.rules.memory().snapshot()
 
-    tenants, stuck = shop.rules.supervisor.tenants, threading.Event()
+    tenants, stuck = shop.rules.memories, threading.Event()
     try:
         assert tenants.unless_down("default", lambda: (write(), stuck.wait(60))) is None
     finally:

@@ -90,3 +90,8 @@ class Shop:
 
 def answers(result):
     return [message.text for message in result["messages"] if message.type == "tool"]
+
+
+def on_disk(folder):
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return b"".join(path.read_bytes() for path in files).decode(errors="replace")

@@ -77,7 +77,7 @@ def replay(log, memory, folder, checkpointed):
     live = {id: note.get("rule") for id, note in notes if note["status"] != "postponed"}
     as_logged = convert_to_openai_messages([*filter(None, [system]), *result["messages"]])
     logged = {"id": "", "time": log["time"], "events": events_of(json.loads(json.dumps(as_logged)))}
-    recorded = rules.supervisor.conversations.recorded("default").conversation(result["mpr_run_id"])
+    recorded = rules.store.get("default", result["mpr_run_id"])
     tested = [_blocked(each, memory.rules()) for each in (logged, recorded)]
     return [(id, rule, [each[id] for each in tested]) for id, rule in live.items()]
 

@@ -12,6 +12,8 @@ CHALLENGED = (
     "Not executed yet. Calls like this one have gone wrong before, so check it against the lesson "
     "below. If it is right after all, make the same call again, and it will run."
 )
+REMINDER = "What your earlier call lacked has now been done. If it is still needed, make it again:"
+"""It follows the result of the call that cleared the way."""
 
 
 def held_by_text(result: str) -> Literal["refused", "challenged", "postponed"] | None:

@@ -1,1 +1,1 @@
-"""Guarding, recording and learning from a running agent that calls real tools."""
+# MOVED

@@ -1,5 +1,0 @@
-"""Rules for any `create_agent` agent."""
-
-from mpr.middleware.hooks import RuleMiddleware
-
-__all__ = ["RuleMiddleware"]
