@@ -9,7 +9,8 @@ if a rule blocks such a call. A false block is one on a passed run's call that w
 The trivial rules ban one tool, cap the calls or ban repeats. The best is chosen on `train`, where
 it may have as many false blocks as the memory's rules have. The shuffles give the verdicts of
 `train` to other runs, mine again, and put the mined rules and the memory's model-written ones
-before the gate. They do not ask a model again.
+before the gate. They do not ask a model again. A rule that quotes a policy needs no catch, so
+it survives a shuffle unless it then has false blocks.
 """
 
 import argparse
@@ -21,17 +22,15 @@ from typing import Any
 
 from mpr.conversations.model import Conversation
 from mpr.conversations.readers import read_logs
-from mpr.memory.learning.history import BlockedCall, backtest, share
+from mpr.memory.learning.backtest import BlockedCall, backtest, share
+from mpr.memory.learning.calls.corpus import Corpus
+from mpr.memory.learning.gate import Gate, History, admit_best_first
 from mpr.memory.learning.ledger import Ledger
-from mpr.memory.learning.logs.casebook import Casebook
-from mpr.memory.learning.logs.groups import new_group
-from mpr.memory.learning.logs.selection import select
-from mpr.memory.learning.merit import History
 from mpr.memory.mining.logs import mine_logs
 from mpr.memory.store.memory import RuleMemory
 from mpr.memory.store.snapshot import Snapshot
 from mpr.nodes.learning.context import Options
-from mpr.rule import Rule, StoredRule
+from mpr.rule import Proposal, Rule, StoredRule
 
 CAPS = (*range(1, 21), 25, 30, 40)
 
@@ -83,13 +82,15 @@ def kept_when_shuffled(
 ) -> list[StoredRule]:
     verdicts = [each["passed"] for each in conversations]
     random.Random(seed).shuffle(verdicts)
-    book = Casebook((c | {"passed": v} for c, v in zip(conversations, verdicts, strict=True)), 0)
+    book = Corpus(c | {"passed": v} for c, v in zip(conversations, verdicts, strict=True))
     tools = options.tools and [name for name in book.tools if options.tools.search(name)]
     mined = mine_logs(list(book.conversations.values()), tools, options.max_false_blocks)
-    drafts = [[rule.model_dump(include=set(Rule.model_fields)) for rule in written]]
+    drafts = [Proposal(**rule.model_dump(include=set(Proposal.model_fields))) for rule in written]
     ledger = Ledger(Snapshot.empty())
     history = History(lambda: book.open, ledger.snapshot, options.max_false_blocks)
-    select(ledger, history, book.vocabulary, [new_group([]) | {"drafts": drafts}], mined)
+    tried = None if history.bears_out(drafts, ()) else len(drafts)
+    gate = Gate(ledger, book.vocabulary, "model", "logs", "", (), history=history, tried=tried)
+    admit_best_first(gate, drafts, mined)
     return ledger.stopping
 
 
@@ -106,7 +107,7 @@ def main() -> None:
     rules = Ledger(RuleMemory(given.memory, frozen=True).snapshot()).stopping
     train = Part(given.set, given.key, "train")
 
-    trivial = trivial_rules(Casebook(train.conversations, 0).tools)
+    trivial = trivial_rules(list(Corpus(train.conversations).tools))
     allowed, scores = train.together(rules)["false_blocks"]["runs"], train.scores(trivial)
     fit = (name for name in scores if scores[name]["false_blocks"]["runs"] <= allowed)
     best = max(fit, key=lambda name: scores[name]["caught"]["runs"])

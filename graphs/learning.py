@@ -1,9 +1,8 @@
-"""Learning from a history of conversations, none of which is played again.
+"""Learning from a policy, a sentence or a history of conversations, none of which is played again.
 
-START -> begin -> survey -> reflector -> distiller -> backtest -> miner -> gate -> finish -> END
+START -> begin -> survey -> policy -> judge -> reflector -> backtest -> miner -> gate -> finish
 survey     no model -> miner | a resumed run that had finished -> gate
-reflector  only advice to give -> miner
-backtest   rules to repair, and repairs and calls left -> distiller
+backtest   failures that the rules miss, or rules to repair -> distiller -> backtest
 """
 
 from collections.abc import Callable
@@ -16,20 +15,18 @@ from pydantic import Field
 from typing_extensions import TypedDict
 
 from mpr.graphs.compiled import Graph, compiled
-from mpr.nodes.learning.backtest import backtest
+from mpr.nodes.learning import steps
 from mpr.nodes.learning.context import LearningContext, LearningOutput, LearningState
-from mpr.nodes.learning.distiller import distiller
-from mpr.nodes.learning.gate import gate
-from mpr.nodes.learning.miner import miner
-from mpr.nodes.learning.reflector import reflector
-from mpr.nodes.learning.survey import survey
 
 Node = Callable[[LearningState, LearningContext], LearningState]
 
 
 class LearningInput(TypedDict, total=False):
-    """Left out: at most 5% of passed runs are blocked, in at most 40 model calls."""
+    """All may be left out. Then it learns from the logs, and their system prompt is the policy."""
 
+    policy: Annotated[str, Field(description="The text of the agent's policy.")]
+    sentence: Annotated[str, Field(description="One rule of your own, in words.")]
+    schemas: Annotated[list[dict[str, Any]], Field(description="The tools' JSON schemas.")]
     max_false_blocks: Annotated[
         float, Field(description="The share of passed runs to stop at most.")
     ]
@@ -37,7 +34,7 @@ class LearningInput(TypedDict, total=False):
 
 
 class LearningGraph(Graph):
-    example = '{"max_false_blocks": 0.05, "max_calls": 40}, or any part of that'
+    example = '{}, {"policy": "...", "schemas": [...]} or {"sentence": "..."}'
 
 
 def learning_graph(
@@ -56,10 +53,10 @@ def learning_graph(
     def bind(node: Node) -> Any:
         return lambda state: node(state, context_for(state))
 
-    def after_survey(state: LearningState) -> Literal["reflector", "miner", "gate"]:
+    def after_survey(state: LearningState) -> Literal["policy", "miner", "gate"]:
         if context_for(state).committed:
             return "gate"
-        return "reflector" if state["groups"] else "miner"
+        return "policy" if context_for(state).chats else "miner"
 
     def while_due(state: LearningState) -> Literal["distiller", "miner"]:
         return "distiller" if state["due"] else "miner"
@@ -68,13 +65,16 @@ def learning_graph(
         LearningState, context_schema, input_schema=LearningInput, output_schema=LearningOutput
     )
     builder.add_node("begin", begin, input_schema=LearningInput)
-    for node in (survey, reflector, distiller, backtest, miner, gate):
+    reading = (steps.policy, steps.judge, steps.reflector, steps.backtest)
+    for node in (steps.survey, *reading, steps.distiller, steps.miner, steps.gate):
         builder.add_node(node.__name__, bind(node))
     builder.add_node("finish", lambda state: finish(state))
     builder.add_edge(START, "begin")
     builder.add_edge("begin", "survey")
     builder.add_conditional_edges("survey", after_survey)
-    builder.add_conditional_edges("reflector", while_due)
+    builder.add_edge("policy", "judge")
+    builder.add_edge("judge", "reflector")
+    builder.add_edge("reflector", "backtest")
     builder.add_edge("distiller", "backtest")
     builder.add_conditional_edges("backtest", while_due)
     builder.add_edge("miner", "gate")

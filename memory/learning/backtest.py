@@ -10,6 +10,7 @@ from typing_extensions import TypedDict
 
 from mpr.conversations.episodes import conversation_of
 from mpr.conversations.model import REPLY, CallStatus, Conversation
+from mpr.memory.rules.action_filter import ActionFilter
 from mpr.memory.rules.call_facts import CallFacts, calls_of
 from mpr.memory.rules.cel import condition
 from mpr.memory.rules.conditions import (
@@ -21,8 +22,7 @@ from mpr.memory.rules.conditions import (
     matching,
     outcome,
 )
-from mpr.memory.rules.facts import Moment, Trail
-from mpr.memory.rules.guard import Guard
+from mpr.memory.rules.game_facts import Moment, Trail
 from mpr.memory.rules.power import Policy, in_order
 from mpr.records import Episode, Json
 from mpr.rule import Effect, Mark, Record, Rule, Source, Status, StoredRule
@@ -355,16 +355,16 @@ def disagreement(rules: Iterable[StoredRule], wins: Iterable[Trail]) -> dict[str
     that picks at random under the rules."""
     ordered, gains = in_order(rules), defaultdict[str, float](float)
     for moment in (moment for trail in wins for moment in trail.moments):
-        guard = Guard(Policy(enforced=ordered), moment.situation)
+        guard = ActionFilter(Policy(enforced=ordered), moment.situation)
         # Only the one that decided a step can change it.
         if rule := guard.preferred:
             others = Policy(enforced=[other for other in ordered if other is not rule])
-            without = _likelihood(Guard(others, moment.situation), moment.action)
+            without = _likelihood(ActionFilter(others, moment.situation), moment.action)
             gains[rule.id] += without - _likelihood(guard, moment.action)
     return gains
 
 
-def _likelihood(guard: Guard, action: str) -> float:
+def _likelihood(guard: ActionFilter, action: str) -> float:
     allowed, parse = guard.allowed or [action], guard.situation.syntax.parse
     # A plan hides the search that found it, so the same action elsewhere is partly right.
     similar = sum(parse(other).name == parse(action).name for other in allowed)

@@ -310,7 +310,8 @@ class Gate:
     def _standing(self, rule: Rule) -> tuple[Status, str]:
         if not self.strict:
             return "advisory", "Admitted without trial, since the gate is off."
-        if not rule.executable and (self.source == "user" or getattr(rule, "passage", "")):
+        quotes_policy = isinstance(rule, Proposal) and rule.passage != ""
+        if not rule.executable and (self.source == "user" or quotes_policy):
             return "advisory", "Advice, since no condition could be written for it."
         if not rule.executable:
             return "advisory", "New advice from a grounded reflection."

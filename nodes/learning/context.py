@@ -1,46 +1,46 @@
-"""What the learning graph works with: its state, and the live objects beside it."""
+"""What the learning graph works with: its options, its state, its report, and the live objects."""
 
 import re
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from multiprocessing.pool import ThreadPool
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from typing_extensions import TypedDict
 
-from mpr.errors import ContextOverflow, InputError, ModelError
-from mpr.memory.learning.ledger import Ledger
-from mpr.memory.learning.logs.briefs import ROOMS, Brief, Briefs
-from mpr.memory.learning.logs.casebook import Casebook
-from mpr.memory.learning.logs.groups import Group
-from mpr.memory.learning.merit import MAX_FALSE_BLOCKS, History
-from mpr.memory.learning.reports import Learned, Reading
+from mpr.conversations.model import Tool
+from mpr.errors import InputError
+from mpr.memory.learning.backtest import BlockedCall, Reading, Standing, TestedRule
+from mpr.memory.learning.calls.corpus import Corpus
+from mpr.memory.learning.calls.distil import Drafts
+from mpr.memory.learning.calls.judge import Agreement, Judgement, sure
+from mpr.memory.learning.calls.prompting import Asker, Progress
+from mpr.memory.learning.calls.reflect import Finding
+from mpr.memory.learning.gate import History
 from mpr.memory.store.memory import RuleMemory
 from mpr.memory.store.snapshot import Snapshot
-from mpr.models.asking import ask
 from mpr.models.chat import Chat
-from mpr.records import Json, Role, Usage, add_usage
-from mpr.rule import digest
+from mpr.records import Decision, Json, Role, Usage
+from mpr.rule import Rule
 from mpr.runs.journal import RunJournal
 from mpr.text import one_line
 
-T = TypeVar("T")
 COMMIT = "learning"
+MAX_CALLS = 40
 
 
 class Options(BaseModel):
-    """All that affects what is learned, besides the logs, the memory and the models."""
+    """All that affects what is learned, besides the input, the memory and the models."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     tools: re.Pattern[str] | None = None
-    max_false_blocks: float = Field(MAX_FALSE_BLOCKS, ge=0, le=1)
+    max_false_blocks: float | None = Field(None, ge=0, le=1)
+    max_rules: int | None = Field(None, ge=1)
     hold_out: float = Field(0.2, ge=0, le=0.5)
     repairs: int = Field(2, ge=0, le=10)
-    max_calls: int = Field(40, ge=3)
+    max_calls: int = Field(MAX_CALLS, ge=3)
 
     @classmethod
     def of(cls, **given: Any) -> "Options":
@@ -49,11 +49,56 @@ class Options(BaseModel):
         except ValidationError as error:
             problem = error.errors()[0]
             name = str(problem["loc"][0])
-            hint = " It is a share, so write 5% as 0.05." * (
-                name in ("max_false_blocks", "hold_out")
-            )
+            is_share = name in ("max_false_blocks", "hold_out")
+            hint = " It is a share, so write 5% as 0.05." if is_share else ""
             flag = f"--{name.replace('_', '-')} ({name}= in Python)"
             raise InputError(f"{flag}: {problem['msg']}.{hint}") from None
+
+
+class Advice(Decision):
+    passage: str
+    lacks: str
+    """What would have to be known for it to be a rule that blocks."""
+
+
+class Rejected(Decision):
+    passage: str
+    when: str | None
+    disputed: list[BlockedCall]
+    """The first calls that it would block in conversations that did not fail."""
+
+
+class Learned(Reading):
+    """What `mpr learn` gives back. It is plain JSON."""
+
+    calls: int
+    failed: int
+    passed: int
+    unjudged: int
+    model_judged: int
+    """How many of `failed` and `passed` have their verdict from a model."""
+    agreement: Agreement
+    left_out: int
+    """Conversations beyond the sample."""
+    tools: list[str] | None
+    """Those that could get rules. None: the miner chose."""
+    rules: list[TestedRule]
+    """The blocking rules that were admitted, or that the memory had already."""
+    blocks: list[BlockedCall]
+    """The first calls that each of them blocks, those in passed conversations first."""
+    advice: list[Advice]
+    rejected: list[Rejected]
+    uncovered: list[str]
+    """The sentences of the policy that no rule quotes."""
+    why_none: str
+    """Why no rule that blocks was kept, if none was."""
+    together: Standing
+    """Of all the memory's blocking rules."""
+    held_out_tasks: int
+    held_out: Standing | None
+    """On those tasks, of the rules that the gate chose without them."""
+    usage: Usage
+    run: str | None
 
 
 class LearningOutput(TypedDict, total=False):
@@ -66,9 +111,13 @@ class LearningState(LearningOutput, total=False):
     """For a server, which finds the context again from the state."""
     tools: list[str] | None
     """Those that may get rules. None leaves that to the miner."""
-    groups: list[Group]
-    due: list[int]
-    """The groups that the distiller is asked about next."""
+    judgements: dict[str, Judgement]
+    findings: dict[str, Finding]
+    drafts: Drafts
+    due: list[list[str]]
+    """The groups of tools that the distiller is asked about next."""
+    reviews: int
+    """How often the drafts have gone back to the distiller."""
     calls: int
     mined: list[Json]
     mined_without_held_out: list[Json]
@@ -76,69 +125,53 @@ class LearningState(LearningOutput, total=False):
 
 @dataclass(eq=False)
 class LearningContext:
-    casebook: Casebook
+    corpus: Corpus
     reading: Reading
     memory: RuleMemory
     options: Options
     policy: str
     chats: dict[Role, Chat]
     """Empty if there is no model."""
+    schemas: Mapping[str, Tool] = field(default_factory=dict)
+    """Those that were given for this run. The memory will remember them."""
+    sentence: bool = False
+    """The policy is a person's own rule, in words. Nothing else is learned."""
+    confirm_ban: Callable[[Rule], None] = lambda rule: None
+    """May raise, to keep a sentence from becoming a rule that bans a whole tool."""
     journal: RunJournal | None = None
     workers: int = 8
-    progress: Callable[[str], None] = lambda message: None
-    _calls: dict[str, Json] = field(default_factory=dict)
-    _lock: threading.Lock = field(default_factory=threading.Lock)
-
-    def __post_init__(self) -> None:
-        events = self.journal.run.events if self.journal else []
-        self._calls = {event["key"]: event for event in events if event["type"] == "call"}
+    progress: Progress = lambda what, done, total: None
+    _histories: dict[int, History] = field(default_factory=dict)
 
     @cached_property
     def snapshot(self) -> Snapshot:
         return self.memory.snapshot()
 
     @cached_property
-    def briefs(self) -> Briefs:
-        history = History(lambda: self.casebook.open, self.snapshot, self.options.max_false_blocks)
-        return Briefs(self.casebook, history, self.policy, Ledger(self.snapshot).stopping)
+    def asker(self) -> Asker:
+        if self.journal is None:
+            return Asker(self.chats, self.workers, self.progress)
+        earlier = [event for event in self.journal.run.events if event["type"] == "call"]
+        return Asker(self.chats, self.workers, self.progress, earlier, self.journal.append)
+
+    def history(self, state: LearningState) -> History:
+        """Of the conversations that a model may see. The corpus takes in the judge's verdicts."""
+        verdicts = sure(state["judgements"])
+        if len(verdicts) not in self._histories:
+            self.corpus.add_model_verdicts(verdicts)
+            limit, trails = self.options.max_false_blocks, self.corpus.open
+            self._histories = {len(verdicts): History(lambda: trails, self.snapshot, limit)}
+        return self._histories[len(verdicts)]
 
     @property
     def named_tools(self) -> list[str] | None:
         if (pattern := self.options.tools) is None:
             return None
-        if named := [name for name in self.casebook.tools if pattern.search(name)]:
+        if named := [name for name in self.corpus.tools if pattern.search(name)]:
             return named
-        known = one_line(", ".join(self.casebook.tools), 600) or "none"
-        raise InputError(f"--tools matches no tool that worked in the logs. They are: {known}.")
+        known = one_line(", ".join(self.corpus.tools), 600) or "none"
+        raise InputError(f"--tools matches no tool. They are: {known}.")
 
     @property
     def committed(self) -> Json | None:
         return self.journal.commit(COMMIT) if self.journal else None
-
-    @property
-    def usage(self) -> Usage:
-        return add_usage(*(call["usage"] for call in self._calls.values()))
-
-    def ask(self, role: Role, brief_for: Callable[[int], Brief]) -> tuple[str, list[str]]:
-        """The reply, and the runs that were shown. A resumed run asks nothing twice."""
-        for room in ROOMS:
-            with self._lock:  # Back-tests are cached, and only the waiting is worth sharing.
-                messages, shown = brief_for(room)
-            if (key := digest([role, messages])) not in self._calls:
-                try:
-                    call = ask(self.chats[role], role, messages, [])
-                except ContextOverflow:
-                    continue
-                with self._lock:
-                    self._calls[key] = {"type": "call", "key": key, **call}
-                    if self.journal:
-                        self.journal.append(self._calls[key])
-            return self._calls[key]["reply"], shown
-        raise ModelError(
-            "The model's context is too short to learn in. Make it longer.", final=True
-        )
-
-    def each(self, work: Callable[[T], Group], items: Sequence[T]) -> list[Group]:
-        """Side by side. If one fails, the others finish first, so that their replies are kept."""
-        with ThreadPool(max(1, min(self.workers, len(items)))) as pool:
-            return pool.map(work, items, chunksize=1)

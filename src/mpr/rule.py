@@ -17,8 +17,6 @@ Status = Literal["candidate", "advisory", "enforced", "retired"]
 MAX_TEXT = 600
 SIGNATURE = {"by", "at", "packs"}
 """Who made a revision, when and from what. They are no part of a memory's version."""
-ANNOTATIONS = SIGNATURE | {"record", "blocks", "allows", "resets", "earned"}
-"""The fields that format 1 lacks. A dump leaves out the empty ones."""
 
 
 class Rule(BaseModel):

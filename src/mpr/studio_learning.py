@@ -7,19 +7,14 @@ from typing import Any
 
 from langgraph.runtime import get_runtime
 
-from mpr.config import Config
-from mpr.conversations.feedback import Feedback
-from mpr.conversations.readers import read_logs
-from mpr.conversations.store import Conversations, beside
+from mpr.backtesting import store_of
+from mpr.config import DEFAULT_PROFILE, Config, models_from
 from mpr.errors import InputError
 from mpr.graphs.learning import LearningInput, learning_graph
-from mpr.learning import open_chats, prepare, with_journal
-from mpr.models.budget import Budget
+from mpr.learning import Input, open_chats, prepare, with_journal
 from mpr.nodes.learning.context import LearningContext, LearningState, Options
+from mpr.records import Json
 from mpr.rule import digest
-from mpr.spec import MemorySpec, models_from
-from mpr.studio_chat import DEFAULT_MEMORY, HOME
-from mpr.studio_forms import DEFAULT_PROFILE
 
 RUNS_OPEN = 4
 """Each holds its logs in memory, and one that breaks off is never finished."""
@@ -35,9 +30,8 @@ class StudioLearning:
         )
 
     def _begin(self, given: LearningInput) -> LearningState:
-        limits = {name: given.get(name) for name in LearningInput.__annotations__}
         profile = getattr(get_runtime().context, "profile", DEFAULT_PROFILE)
-        return {"options": {"profile": profile, "limits": limits}}
+        return {"options": {"profile": profile, "given": dict(given)}}
 
     def _context_for(self, state: LearningState) -> LearningContext:
         with self._lock:
@@ -45,7 +39,7 @@ class StudioLearning:
                 if len(self._open) >= RUNS_OPEN:
                     self._close(next(iter(self._open)))
                 config = self._profile(state["options"]["profile"])
-                context = _prepare(config, Options.of(**state["options"]["limits"]))
+                context = _prepare(config, state["options"]["given"])
                 # A client can edit the state, so no part of it is used as a path.
                 folder = self._runs / f"studio-learning-{digest(state['run'])[:8]}"
                 self._open[state["run"]] = with_journal(context, folder)
@@ -61,20 +55,23 @@ class StudioLearning:
             context.journal.close()
 
 
-def _prepare(config: Config, options: Options) -> LearningContext:
+def _prepare(config: Config, given: Json) -> LearningContext:
     """It shares its memory with `chat`, whose conversations are the default logs."""
-    place = config.memory or DEFAULT_MEMORY
     namespace = config.namespace or ("chat" if config.chat_tools or config.logs else "shop")
-    recorded = Conversations(beside(place) or HOME / "conversations").recorded(namespace)
-    if config.logs is None and not recorded.days:
+    policy, sentence, schemas = (given.get(n) or None for n in ("policy", "sentence", "schemas"))
+    # Text in their place would be taken for a path.
+    if not isinstance(schemas, list | None) or any(isinstance(s, str) for s in schemas or ()):
+        raise InputError("`schemas` is a list of the tools' JSON schemas.")
+    if not isinstance(policy, str | None) or not isinstance(sentence, str | None):
+        raise InputError("`policy` and `sentence` are texts.")
+    options = Options.of(**{name: given.get(name) for name in ("max_false_blocks", "max_calls")})
+    chats = open_chats(models_from(config), config.budget(), config.reply_cache)
+    memory = config.but(namespace=namespace).open_memory()
+    recorded = store_of(memory)
+    if not (config.logs or policy or sentence or (recorded and recorded.holds(namespace))):
         raise InputError(
-            "`learning` has no logs. Talk to `chat` first, or put a line such as "
-            'logs = "examples/logs/generated-shop.jsonl" in mpr.toml and restart the server.'
+            "`learning` has no logs. Give it a `policy` or a `sentence`, talk to `chat` first, or "
+            'put logs = "examples/logs/generated-shop.jsonl" in mpr.toml and restart the server.'
         )
-    budget = Budget(config.max_tokens, config.max_cost)
-    chats = open_chats(models_from(config), budget, config.reply_cache)
-    memory = MemorySpec(place, namespace, config.embedder).open()
-    logs = read_logs(
-        config.logs.expanduser() if config.logs else recorded.folder, feedback=Feedback.of(memory)
-    )
-    return prepare(logs, memory, options, None, chats)
+    logs = config.logs.expanduser() if config.logs else None
+    return prepare(Input(logs, policy, sentence, schemas), memory, options, chats)

@@ -7,10 +7,11 @@ from functools import cached_property
 from itertools import zip_longest
 from typing import Any, TypeVar
 
-from mpr.conversations.model import REPLY, Conversation, Tool, calls_in
+from mpr.conversations.model import REPLY, Conversation, Said, Tool, calls_in, searched
 from mpr.conversations.redaction import Redactor
 from mpr.conversations.results import result_value
 from mpr.memory.learning.backtest import CallTrail
+from mpr.memory.learning.particulars import COMMON_TO, quoted_data
 from mpr.memory.rules.call_facts import CallFacts, calls_of
 from mpr.memory.rules.vocabulary import Vocabulary
 from mpr.rule import digest
@@ -52,6 +53,7 @@ class Corpus:
         self.held_tasks = _held_out(self.trails.values(), hold_out)
         self._schemas = schemas or {}
         self._masked: dict[str, Conversation] = {}
+        self._vocabularies: dict[str, frozenset[str]] = {}
 
     @property
     def open(self) -> list[CallTrail]:
@@ -73,10 +75,27 @@ class Corpus:
             self._masked[id] = self.redactor.conversation(self.conversations[id])
         return self._masked[id]
 
-    @property
-    def shown(self) -> list[Conversation]:
-        """Those that a prompt may have quoted so far."""
-        return [self.conversations[id] for id in self._masked]
+    def quotes_a_customer(self, text: str, policy: str) -> str | None:
+        """Why a rule may not hold this text, if it has data of a conversation that was shown."""
+        stated = Said(type="said", by="system", text=policy)
+
+        def check(ids: Iterable[str]) -> str | None:
+            shown = (self.conversations[id] for id in ids)
+            return quoted_data(text, ({**c, "events": [stated, *c["events"]]} for c in shown))
+
+        # Reading them all takes seconds. What is one customer's has a word that few tasks have.
+        suspects = set()
+        for word in set(words_of(text)) - set(words_of(policy)):
+            holders = [id for id in self._masked if word in self._all_words(id)]
+            if len({self.trails[id].task for id in holders}) < COMMON_TO:
+                suspects.update(holders)
+        return check(suspects) and check(self._masked)
+
+    def _all_words(self, id: str) -> frozenset[str]:
+        if id not in self._vocabularies:
+            texts = map(searched, self.conversations[id]["events"])
+            self._vocabularies[id] = frozenset(words_of(" ".join(texts)))
+        return self._vocabularies[id]
 
     def masked_call(self, id: str, index: int) -> CallFacts:
         return next(calls_of(self.masked(id), index, replies=True))
@@ -123,7 +142,7 @@ class Corpus:
         """A sample of what each tool returned, with the example beside its schema."""
         results = {}
         for name, tool in self.tools.items():
-            texts = (each.call["result"] for each in self.worked.get(name, ()))
+            texts = dict.fromkeys(each.call["result"] for each in self.worked.get(name, ()))
             example = [self.redactor.value(tool["example"])] if "example" in tool else []
             results[name] = [*example, *(result_value(text) for text in texts if text)]
         return results
@@ -161,8 +180,8 @@ class Corpus:
         pairs = [(self.suspects(trail, tools), trail) for trail in trails]
         for calls, trail in sorted(pairs, key=lambda pair: len(pair[0])):
             piles[frozenset(call.name for call in calls)].setdefault(trail.task, []).append(trail)
-        by_tools = ([*by_task.values()] for by_task in piles.values())
-        return in_turn(in_turn(sorted(each, key=len, reverse=True) for each in by_tools))
+        by_tools = [sorted(each.values(), key=len, reverse=True) for each in piles.values()]
+        return in_turn(in_turn(by_task) for by_task in by_tools)
 
     def counterpart(self, trail: CallTrail) -> CallTrail | None:
         """The passed conversation, of the same task if there is one, that asked most alike."""

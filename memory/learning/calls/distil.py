@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 from pydantic import ValidationError
 from typing_extensions import TypedDict
 
-from mpr.conversations.model import REPLY, Conversation, Said
+from mpr.conversations.model import REPLY, Conversation
 from mpr.errors import InputError
 from mpr.memory.learning.backtest import BlockedCall, CallTrail
 from mpr.memory.learning.calls.corpus import Corpus, in_turn
@@ -30,7 +30,6 @@ from mpr.memory.learning.calls.transcripts import (
     steps_of,
 )
 from mpr.memory.learning.gate import History, summary
-from mpr.memory.learning.particulars import quoted_data
 from mpr.memory.rules.call_facts import CallFacts, calls_of
 from mpr.memory.rules.cel import condition
 from mpr.memory.rules.conditions import blocks, concerns
@@ -141,7 +140,7 @@ class Distiller:
         absent = [n for n in ("now", "context") if sample and not _any_has(sample, n)]
         names = [name for name in dict.fromkeys([*tools, *corpus.tools]) if name != REPLY][:80]
         width = max(room // (3 * max(1, len(names))), 150)
-        defaults = {"tested": {}, "problems": [], "own": None, "local": False, "reflection": ""}
+        defaults = dict.fromkeys(("tested", "problems", "lessons", "own", "local"), ())
         values = {"policy": self.policy, **defaults, **values}
         return fill(
             "distiller",
@@ -183,9 +182,12 @@ class Distiller:
 
     def _describe(self, name: str, in_full: bool, width: int) -> str:
         corpus, tool = self.corpus, self.corpus.tools[name]
-        if not in_full and name in corpus.worked:
+        calls, results = corpus.worked.get(name, []), corpus.results[name]
+        if not in_full and calls:
             tool = {**tool, "parameters": {}}
-        return describe_tool(name, tool, corpus.worked.get(name, []), corpus.results[name], width)
+        if not in_full and calls and name in self.acting:
+            width = min(width, 300)
+        return describe_tool(name, tool, calls, results, width)
 
     def _edit(self, item: Any, task: Task, strict: bool) -> Edit:
         if not isinstance(item, dict):
@@ -242,8 +244,7 @@ class Distiller:
         """What a person wrote is no customer's, and a live learner has a check of its own."""
         if task in ("sentence", "live"):
             return None
-        stated, shown = Said(type="said", by="system", text=self.policy), self.corpus.shown
-        return quoted_data(text, ({**each, "events": [stated, *each["events"]]} for each in shown))
+        return self.corpus.quotes_a_customer(text, self.policy)
 
     def _guessed_fields(self, rule: Rule) -> list[str]:
         """The fields of results that it reads, and that no schema, example or log has."""
@@ -315,8 +316,11 @@ class Review:
             if rule.executable and self.history.runs and {*rule.actions} & {*tools}
         }
         problems = [each["text"] for each in self._problems(tools)]
-        task: Task = "logs" if missed else "repair"
-        return self.distiller.prompt(task, tools, cases, room, tested=tested, problems=problems)
+        # Only some of the calls fit, so what was found in all of them is listed apart.
+        found = (self.findings[t.episode] for t, _ in missed if t.episode in self.findings)
+        lessons = [f"{each['lesson']} (Seen: {each['cause']})" for each in found][: room // 3000]
+        values = {"tested": tested, "problems": problems, "lessons": lessons}
+        return self.distiller.prompt("logs" if missed else "repair", tools, cases, room, **values)
 
     def after(self, groups: Sequence[Sequence[str]], answers: Sequence[Answer]) -> Drafts:
         """The drafts, once these groups have been asked about."""
@@ -357,7 +361,7 @@ class Review:
             if finding := self.findings.get(trail.episode):
                 calls = [call for call in calls if call.index in finding["events"]]
                 if REPLY in tools and not finding["events"]:
-                    calls = list(trail.replies[-1:])
+                    calls = trail.checked[-1:]
                 calls = calls if finding["lesson"] else []
             if calls and not any((trail.episode, call.index) in blocked for call in calls):
                 missed.append((trail, calls[0]))
@@ -386,7 +390,7 @@ class Review:
 
     def _missed_case(self, trail: CallTrail, call: CallFacts, width: int) -> Case:
         if finding := self.findings.get(trail.episode):
-            note = f"This is to blame: {finding['cause']} Lesson: {finding['lesson']}"
+            note = f"This is to blame: {finding['cause']}"
             return self._case("WRONG", trail, call, width, note)
         note = "Nobody has read it, so the mistake may lie elsewhere."
         return self._case("SUSPECT", trail, call, width, note)

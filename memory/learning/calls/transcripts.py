@@ -5,6 +5,7 @@ a line that it cannot close.
 """
 
 import json
+import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -22,6 +23,7 @@ DECIDING = 4
 """How many times as much room a text gets if it is likely to have decided the verdict."""
 _FATES = {"ok": "", "failed": " (it failed)", "unanswered": " (it never ran)"}
 _VERDICTS = {True: "passed", False: "failed", None: "none"}
+_ID = re.compile(r"^(\w*_)?id=|^\w*(Id|ID)=|=(?=\S*\d)[\w#@.-]{4,}$")
 _CHOICES, _DEPTH, _FIELDS = 7, 5, 40
 
 
@@ -65,8 +67,8 @@ def outline_conversation(conversation: Conversation, chars: int, acting: Collect
     """What the user asked, what the agent changed and how it ended, to compare another with."""
     events = conversation["events"]
     last = steps_of(conversation)[-1:]
-    kept: list[Event] = [
-        {**event, "result": ""} if event["type"] == "call" else event
+    kept = [
+        _without_result(event)
         for index, event in enumerate(events)
         if event.get("by") == "user" or event.get("name") in acting or index in last
     ][-20:]
@@ -84,7 +86,7 @@ def describe_call(
     action, names = call.facts["action"], call.call["args"]
     lines = [f"{call.name} {_json(call.call['args'])}"]
     records: dict[str, str] = {}
-    for name, record in known(action["about"], names).items():
+    for name, record in _records(call).items():
         records.setdefault(_json(record), name)
     lines += [f"action.about.{name}: {record}" for record, name in list(records.items())[:2]]
     if call.name != REPLY:
@@ -111,13 +113,13 @@ def describe_tool(
     """What is known of its arguments and results: from real ones where there are any."""
     lines = [f"{name}: {tool['description'][:400]}"]
     if not calls or any(tool["parameters"].get("properties", {}).values()):
-        lines.append(f"schema of args: {_json(tool['parameters'])}")
+        lines.append(f"takes: {_outline(tool['parameters'])}")
     if calls:
         lines.append(f"args: {shape([each.call['args'] for each in calls])}")
     if results:
         lines.append(f"result: {shape(results)}")
     if tool.get("returns"):
-        lines.append(f"schema of result: {_json(tool['returns'])}")
+        lines.append(f"returns: {_outline(tool['returns'])}")
     elif not results:
         lines.append("result: not known")
     return "\n    ".join(quoted(line, width) for line in lines)
@@ -125,15 +127,30 @@ def describe_tool(
 
 def describe_about(name: str, calls: Sequence[CallFacts]) -> list[str]:
     """Which record each argument leads to. It is found by its value, so it may surprise."""
-    lines = []
-    for argument in dict.fromkeys(key for call in calls for key in call.call["args"]):
-        records = (known(c.facts["action"]["about"], [argument]).get(argument) for c in calls)
-        kinds = Counter(", ".join(record) for record in records if record is not None)
-        if found := [f"{{{keys[:300]}}} in {count}" for keys, count in kinds.most_common(2)]:
-            missing = f"missing in {len(calls) - kinds.total()} of {len(calls)} calls"
-            line = f"{name}: action.about.{argument} is {'; '.join(found)}; {missing}"
-            lines.append(quoted(line))
-    return lines
+    by_argument: dict[str, list[Any]] = defaultdict(list)
+    for call in calls:
+        for argument, record in _records(call).items():
+            by_argument[argument].append(record)
+    lines: dict[frozenset[str], str] = {}
+    for argument, records in by_argument.items():
+        counts = Counter(key for record in records for key in record)
+        fields = ", ".join(f"{k}{'' if n == len(records) else '?'}" for k, n in counts.items())
+        if 4 * len(records) > len(calls):
+            missing = f"missing in {len(calls) - len(records)} of {len(calls)} calls"
+            line = f"{name}: action.about.{argument} is {{{fields[:400]}}}; {missing}"
+            lines.setdefault(frozenset(counts), quoted(line))
+    return list(lines.values())
+
+
+def _without_result(event: Event) -> Event:
+    return event if event["type"] == "said" else event | {"result": ""}
+
+
+def _records(call: CallFacts) -> dict[str, Any]:
+    """`action.about`. A count or a category finds a record too, so ids are preferred."""
+    records = known(call.facts["action"]["about"], call.call["args"])
+    ids = [name for name in records if _ID.search(f"{name}={call.call['args'][name]}")]
+    return {name: records[name] for name in ids} or records
 
 
 def known(facts: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
@@ -166,6 +183,30 @@ def shape(values: Sequence[Any], depth: int = 0) -> str:
     return " | ".join([*forms, *(f"e.g. {example}" for example in examples.values())])
 
 
+def _outline(schema: Any, depth: int = 0) -> str:
+    """A JSON schema in a third of its length. One that is not plain is shown as it is."""
+    match schema:
+        case {"$ref": _} | {"$defs": _} | {"anyOf": _} | {"oneOf": _} | {"allOf": _}:
+            return _json(schema)
+        case {"properties": dict(fields)} if depth <= _DEPTH:
+            needed = schema.get("required", fields)
+            parts = (
+                f"{name}{'' if name in needed else '?'}: {_outline(each, depth + 1)}"
+                for name, each in fields.items()
+            )
+            form = f"{{{', '.join(parts)}}}"
+        case {"enum": list(values)}:
+            form = " | ".join(map(_json, values))
+        case {"items": dict(items)} if depth <= _DEPTH:
+            form = f"[{_outline(items, depth + 1)}]"
+        case {"type": str(form)} if "additionalProperties" not in schema:
+            pass
+        case _:
+            return _json(schema)
+    about = one_line(str(schema.get("description", "")), 140)
+    return f"{form} ({about})" if about and depth else form
+
+
 def _map_shape(maps: Sequence[dict[str, Any]], depth: int) -> str:
     fields: dict[str, list[Any]] = defaultdict(list)
     for each in maps:
@@ -175,8 +216,12 @@ def _map_shape(maps: Sequence[dict[str, Any]], depth: int) -> str:
     if len(fields) > _CHOICES and all(2 * len(values) < len(maps) for values in fields.values()):
         values = [value for each in fields.values() for value in each]
         return f"{{(keys such as {_json(list(fields)[:3])}): {shape(values, depth + 1)}}}"
+    # A field that is null in the one example that there is may be absent from other results.
+    optional = {
+        name for name, values in fields.items() if len(values) < len(maps) or values == [None]
+    }
     parts = (
-        f"{name}{'?' if len(values) < len(maps) else ''}: {shape(values, depth + 1)}"
+        f"{name}{'?' if name in optional else ''}: {shape(values, depth + 1)}"
         for name, values in list(fields.items())[:_FIELDS]
     )
     return f"{{{', '.join(parts)}}}"
@@ -252,7 +297,7 @@ def _width(sizes: Sequence[tuple[int, int]], room: int) -> int:
 
 
 def cut(text: str, width: int) -> str:
-    if len(text) > width:
+    if len(text) > width + 30:  # The note would be longer than what it stands for.
         head, tail = text[: width * 3 // 4], text[-(width // 4) :]
         text = f"{head} ({len(text) - len(head) - len(tail):,} characters are left out) {tail}"
     return untagged(text)

@@ -1,4 +1,4 @@
-"""`mpr learn`: rules from logs."""
+"""`mpr learn` and `mpr judge`."""
 
 import shlex
 from dataclasses import replace
@@ -9,41 +9,50 @@ from typer import Argument, Option, Typer
 
 from mpr.cli import options as o
 from mpr.cli.output import note, print_json, say
-from mpr.cli.rule_options import open_memory
-from mpr.cli.standings import counted, note_problems, say_rule, say_standing
+from mpr.cli.reports import (
+    Schemas,
+    counted,
+    note_problems,
+    progress_bar,
+    remember_shown,
+    say_agreement,
+    say_learned,
+)
+from mpr.cli.rule_options import Conversations, open_memory
 from mpr.errors import InputError
-from mpr.text import one_line
 
 if TYPE_CHECKING:
-    from mpr.memory.learning.reports import Estimate, Learned
+    from mpr.nodes.learning.steps import Estimate
 
 app = Typer()
 
-_LEFT_OUT = {
-    "unjudged": "they have no verdict",
-    "partial": "their earlier turns have expired",
-    "over_limit": "a sample is enough to learn from",
-}
 _SETTINGS = ("model", "base_url", "timeout", "max_tokens", "max_cost", "workers", "reply_cache")
+Policy = Annotated[Path | None, Option(help="A text file. Default: the logs' system prompt.")]
+NoPolicy = Annotated[bool, Option("--no-policy", help="Show the model no policy.")]
+DryRun = Annotated[bool, Option("--dry-run", help="Estimate the model calls, and make none.")]
+Workers = Annotated[int | None, Option(help="Model calls in flight. Default: 8.")]
 
 
 @app.command()
 def learn(
-    logs: Annotated[list[Path], Argument(help="Files or folders of conversations.")],
+    logs: Annotated[
+        list[str] | None,
+        Argument(help="Files or folders of conversations. Default: the memory's recorded turns."),
+    ] = None,
     memory: o.Memory = None,
     model: Annotated[
-        str | None, Option(help="Writes the rules. With none, they are only mined.")
+        str | None, Option(help="Judges, and writes the rules. With none, they are only mined.")
     ] = None,
-    policy: Annotated[
-        Path | None, Option(help="A text file. Default: the logs' system prompt.")
-    ] = None,
-    no_policy: Annotated[bool, Option("--no-policy", help="Show the model no policy.")] = False,
+    policy: Policy = None,
+    no_policy: NoPolicy = False,
+    schemas: Schemas = None,
     tools: Annotated[
         str | None, Option(help="A regular expression for the tools that may get rules.")
     ] = None,
     max_false_blocks: Annotated[
-        float | None, Option(help="The share of passed runs that may be stopped. Default: 0.05.")
+        float | None, Option(help="The share of passed conversations to stop. Default: 0.05.")
     ] = None,
+    max_rules: Annotated[int | None, Option(help="Keep only this many new rules.")] = None,
     hold_out: Annotated[
         float | None, Option(help="The share of tasks kept from the model. Default: 0.2.")
     ] = None,
@@ -51,109 +60,137 @@ def learn(
         int | None, Option(help="How often a back-test goes back to the model. Default: 2.")
     ] = None,
     max_calls: Annotated[int | None, Option(help="Cap on model calls. Default: 40.")] = None,
-    dry_run: Annotated[
-        bool, Option("--dry-run", help="Estimate the model calls, and make none.")
-    ] = False,
+    dry_run: DryRun = False,
     verdicts: o.Verdicts = None,
     score: o.Score = None,
     namespace: o.Namespace = None,
+    conversations: Conversations = None,
     base_url: o.BaseUrl = None,
     timeout: o.Timeout = None,
     max_tokens: o.MaxTokens = None,
     max_cost: o.MaxCost = None,
-    workers: Annotated[int | None, Option(help="Model calls in flight. Default: 8.")] = None,
+    workers: Workers = None,
     reply_cache: o.ReplyCache = None,
     out: o.Out = None,
     json: o.Json = False,
 ) -> None:
-    """Learn rules from judged logs. They block nothing until you approve them."""
+    """Learn rules from a policy or from logs. They block nothing until you approve them."""
     flags = dict(locals())
-    from mpr.config import load_config
-    from mpr.conversations.feedback import Feedback
-    from mpr.conversations.readers import read_logs
-    from mpr.learning import open_chats, prepare, run, writers
-    from mpr.models.budget import Budget
+    from mpr.config import load_config, models_from
+    from mpr.learning import Input, open_chats, prepare, run, writers
     from mpr.nodes.learning.context import Options
-    from mpr.nodes.learning.survey import estimate
-    from mpr.spec import models_from
+    from mpr.nodes.learning.steps import estimate
+    from mpr.runs.runner import default_folder
 
-    if policy and no_policy:
-        raise InputError("--policy and --no-policy contradict each other. Drop one.")
+    given = Input(logs or None, _policy(policy, no_policy), None, schemas, verdicts, score)
     options = Options.of(**{name: flags[name] for name in Options.model_fields})
     config = load_config({name: flags[name] for name in _SETTINGS})
-    models, budget = models_from(config), Budget(config.max_tokens, config.max_cost)
-    if policy and not writers(models):
-        raise InputError("Only a model can read a policy. Add --model, or leave out --policy.")
+    models, budget = models_from(config), config.budget()
     chats = {} if dry_run else open_chats(models, budget, config.reply_cache)
-    store = open_memory(memory, namespace, create=True)
-    read = read_logs(logs, verdicts=verdicts, score=score, feedback=Feedback.of(store))
-    context = prepare(read, store, options, "" if no_policy else policy, chats)
+    store = open_memory(memory, namespace, create=True, conversations=conversations)
+    context = prepare(given, store, options, chats, bool(writers(models)))
     note_problems(context.reading)
     if dry_run:
-        planned = estimate(context, bool(writers(models)))
-        (print_json if json else _show_estimate)(planned)
-        if planned["groups"] and tools is None:
-            note("That counts every tool. Name those that write with --tools, for a closer figure.")
+        (print_json if json else _say_estimate)(estimate(context, bool(writers(models))))
         return
-    context = replace(context, progress=note, workers=config.workers or context.workers)
     if chats:
-        from mpr.runs.runner import default_folder
-
         out = out or default_folder("learn")
-        note(f"The model's replies are kept in {out}.")
-    learned = run(context, out)
+        note(f"It makes at most {options.max_calls} model calls, and keeps the replies in {out}.")
+    with progress_bar() as progress:
+        learned = run(replace(context, progress=progress, workers=config.workers or 8), out)
+    remember_shown(store, [store.get(rule["id"]) for rule in learned["rules"]])
     if json:
         print_json(learned)
         return
-    where = ["--memory", memory] * bool(memory) + ["--namespace", namespace] * bool(namespace)
-    _show(learned, bool(chats))
-    if learned["rules"] or learned["advice"]:
-        _show_next(learned, shlex.join(map(str, logs)), shlex.join(map(str, where)))
+    say_learned(learned, with_uncovered=policy is not None)
+    where = _flags(memory=memory, namespace=namespace)
+    if ids := [rule["id"] for rule in learned["rules"] if not rule["approved"]]:
+        say("\nNone of these rules is enforced until you approve it:")
+        tried = shlex.join(each for each in logs or () if "://" not in each)
+        say("  " + " ".join(filter(None, ["mpr rules test", tried, where])))
+        say(f"  mpr rules approve {' '.join(ids)} {where}".rstrip())
 
 
-def _show_estimate(estimate: "Estimate") -> None:
-    say(f"The logs hold {estimate['failed']:,} failed and {estimate['passed']:,} passed runs.")
-    if not estimate["groups"]:
+@app.command()
+def judge(
+    logs: Annotated[list[str], Argument(help="Files or folders of conversations.")],
+    model: Annotated[str | None, Option(help="The model that reads them.")] = None,
+    policy: Policy = None,
+    no_policy: NoPolicy = False,
+    out: Annotated[Path, Option(help="Rows that it has already are kept.")] = Path("verdicts.csv"),
+    max_calls: Annotated[int, Option(help="Cap on model calls. Each reads several.")] = 40,
+    dry_run: DryRun = False,
+    score: o.Score = None,
+    memory: Annotated[str | None, Option(help="Judge first what its rules would stop.")] = None,
+    namespace: o.Namespace = None,
+    conversations: Conversations = None,
+    base_url: o.BaseUrl = None,
+    timeout: o.Timeout = None,
+    max_tokens: o.MaxTokens = None,
+    max_cost: o.MaxCost = None,
+    workers: Workers = None,
+    reply_cache: o.ReplyCache = None,
+    json: o.Json = False,
+) -> None:
+    """Have a model say which conversations passed, in a CSV file that you can correct."""
+    flags = dict(locals())
+    from mpr.config import load_config, models_from
+    from mpr.learning import Input, judge_into, open_chats, writers
+    from mpr.memory.learning.calls.prompting import Asker
+
+    config = load_config({name: flags[name] for name in _SETTINGS})
+    models, budget = models_from(config), config.budget()
+    if not writers(models):
+        raise InputError("Only a model can judge. Add --model, such as --model openai:gpt-4.1.")
+    chats = {} if dry_run else open_chats(models, budget, config.reply_cache)
+    given = Input(logs, _policy(policy, no_policy), score=score)
+    store = None
+    if memory:
+        store = open_memory(memory, namespace, frozen=True, conversations=conversations)
+    with progress_bar() as progress:
+        asker = Asker(chats, config.workers or 8, progress)
+        judged = judge_into(out, given, asker, max_calls, store)
+    note_problems(judged)
+    if json:
+        print_json(judged)
+        return
+    read = counted(judged["conversations"], "conversation")
+    say(f"Read {read}, with {counted(judged['calls'], 'call')}.")
+    if judged["earlier"]:
+        say(f"{out} has {judged['earlier']:,} of them already.")
+    if dry_run:
+        count = judged["conversations"] - judged["earlier"] - judged["left"]
+        say(f"It would judge {count:,} in {counted(judged['model_calls'], 'model call')}.")
+        return
+    say(
+        f"Model-judged: {judged['passed']:,} passed and {judged['failed']:,} failed. "
+        f"Too unsure to count: {judged['unsure']:,}."
+    )
+    say_agreement(judged["agreement"])
+    if judged["left"]:
+        say(f"Not judged yet: {judged['left']:,}. Repeat the command to go on.")
+    say(f"Correct the column `passed` in {out}, then give it to `mpr learn` as --verdicts.")
+
+
+def _policy(policy: Path | None, no_policy: bool) -> str | Path | None:
+    if policy and no_policy:
+        raise InputError("--policy and --no-policy contradict each other. Drop one.")
+    return "" if no_policy else policy
+
+
+def _flags(**values: str | None) -> str:
+    return " ".join(f"--{name} {shlex.quote(value)}" for name, value in values.items() if value)
+
+
+def _say_estimate(estimate: "Estimate") -> None:
+    say(
+        f"Conversations: {estimate['failed']:,} failed, {estimate['passed']:,} passed and "
+        f"{estimate['unjudged']:,} with no verdict."
+    )
+    if not estimate["max_calls"]:
         say("It would make no model call, and only mine.")
         return
-    groups = (", ".join(group) or "(no call to block)" for group in estimate["groups"])
-    say(f"Groups of failures, by tool: {one_line('; '.join(groups))}.")
     say(
         f"It would make {estimate['min_calls']} to {estimate['max_calls']} model calls, which read "
         f"at most about {estimate['max_input_tokens']:,} tokens."
     )
-
-
-def _show(learned: "Learned", with_model: bool) -> None:
-    say(f"Learned from {learned['failed']:,} failed and {learned['passed']:,} passed runs.")
-    for why, count in learned["left_out"].items():
-        say(f"Left out, since {_LEFT_OUT[why]}: {count:,}.")
-    for rule in learned["rules"]:
-        say_rule(rule)
-    for advice in learned["advice"]:
-        say(f"\n{advice['rule']}  {one_line(advice['text'])}\n  advice, which cannot be tested")
-    if learned["rejected"]:
-        say("\nRejected")
-    for each in learned["rejected"]:
-        lines = filter(None, [one_line(each["text"], 200), one_line(each["reason"], 300)])
-        say("  - " + "\n    ".join(lines))
-    if learned["rules"]:
-        say("\nAll the memory's rules together")
-        say_standing(learned["together"])
-        if held := learned["held_out"]:
-            say(f"The rules learned without {counted(learned['held_out_tasks'], 'task')}, on those")
-            say_standing(held)
-    elif not learned["failed"]:
-        say("No run failed, so there is nothing to learn.")
-    else:
-        hint = "" if with_model else " Mining cannot read a policy, so try --model."
-        say(f"\nNo rule that blocks holds on these logs.{hint}")
-    if calls := learned["usage"]["calls"]:
-        say(f"Model calls: {calls}.")
-
-
-def _show_next(learned: "Learned", logs: str, where: str) -> None:
-    say("\nThe agent now sees these rules as advice. None blocks a call until you approve it:")
-    first = learned["rules"][0]["id"] if learned["rules"] else learned["advice"][0]["rule"]
-    say(f"  mpr rules test {logs} {where}".rstrip() + "    # the calls that each would block")
-    say(f"  mpr rules approve {first} {where}".rstrip())

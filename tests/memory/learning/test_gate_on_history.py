@@ -1,16 +1,16 @@
 import random
 
 import pytest
+from fake_embeddings import WordEmbeddings
 from histories import conversation, forbid, refund
 
 from mpr.memory.learning.backtest import CallTrail
+from mpr.memory.learning.calls.corpus import Corpus
+from mpr.memory.learning.gate import Gate, History, admit_best_first, chance
 from mpr.memory.learning.ledger import Ledger
-from mpr.memory.learning.logs.casebook import Casebook
-from mpr.memory.learning.logs.groups import new_group
-from mpr.memory.learning.logs.selection import select
-from mpr.memory.learning.merit import History, chance
+from mpr.memory.store.memory import RuleMemory
 from mpr.memory.store.snapshot import Snapshot
-from mpr.rule import Record, StoredRule
+from mpr.rule import Proposal, Record, StoredRule
 
 BIG = forbid("action.args.amount > 500")
 
@@ -28,10 +28,13 @@ def history(conversations, **options):
     return History(lambda: list(map(CallTrail.of, conversations)), Snapshot.empty(), **options)
 
 
-def selected(conversations, rules):
-    book, ledger = Casebook(conversations, 0), Ledger(Snapshot.empty())
-    group = new_group(["refund"]) | {"drafts": [[rule.model_dump() for rule in rules]]}
-    select(ledger, history(conversations), book.vocabulary, [group], [])
+def selected(conversations, rules, mined=(), passage="", max_rules=None, **options):
+    ledger, past = Ledger(Snapshot.empty()), history(conversations, **options)
+    tried = None if past.bears_out(rules, ()) else len(rules)
+    vocabulary = Corpus(conversations).vocabulary
+    gate = Gate(ledger, vocabulary, "model", "logs", "", (), history=past, tried=tried)
+    written = [Proposal(**dict(rule), passage=passage) for rule in rules]
+    admit_best_first(gate, written, mined, max_rules)
     return ledger
 
 
@@ -45,6 +48,11 @@ def selected(conversations, rules):
         ([(30, 900, False), (4, 900, True), (50, 1, True)], None, "over the limit of 5%"),
         ([(6, 900, False), (9, 900, True), (4, 1, False), (300, 1, True)], 20, None),
         ([(3, 900, False), (50, 1, False), (50, 1, True)], 1, None),
+        ([(1, 900, False), (30, 900, None)], None, "30 of 30 with no verdict"),
+        ([(1, 900, False), (3, 900, None)], None, "3 of 3 with no verdict"),
+        ([(1, 900, False), (6, 900, None), (24, 1, None)], None, None),
+        ([(5, 900, False), (30, 900, None)], None, None),
+        ([(9, 900, False), (2, 900, True), (9, 1, True), (200, 1, None)], None, None),
         ([(3, 900, False), (50, 1, False), (50, 1, True)], 20, "could be chance"),
     ],
 )
@@ -77,13 +85,48 @@ def test_the_limit_holds_for_the_set_and_the_better_rule_gets_the_room():
 def test_small_true_rules_are_kept_together_and_dropped_when_verdicts_are_shuffled():
     rules = [forbid(f"action.args.amount / 100 == {n}") for n in range(1, 12)]
     true = runs(*((2, 100 * n, False) for n in range(1, 11)), (30, 5, False), (50, 5, True))
-    assert len(selected(true, rules).stopping) == 11
+    assert len(selected(true, rules).stopping) == 10
     kept = 0
     for seed in range(5):
         verdicts = random.Random(seed).sample([each["passed"] for each in true], len(true))
         shuffled = [each | {"passed": passed} for each, passed in zip(true, verdicts, strict=True)]
         kept += len(selected(shuffled, rules).stopping)
     assert kept == 0
+
+
+def test_a_policy_rule_needs_no_catch_but_is_dropped_for_false_blocks():
+    past = runs((20, 5, False), (50, 5, True), (2, 200, True))
+    rules = [BIG, forbid("action.args.amount > 100")]
+    assert [rule.when for rule in selected(past, rules, passage="Small.").stopping] == [BIG.when]
+    assert selected(past, rules).stopping == []
+
+
+def test_the_best_rules_are_kept_up_to_a_number_and_none_only_asks_for_a_look_up():
+    past = runs((9, 900, False), (4, 200, False), (50, 5, True))
+    rules = [forbid("action.args.amount == 200"), BIG]
+    assert [rule.when for rule in selected(past, rules, max_rules=1).stopping] == [BIG.when]
+    reads = forbid("action.args.amount > action.about.order.total")
+    ledger = selected([], [forbid("!has(action.about.order)"), reads], passage="Check.")
+    assert [rule.when for rule in ledger.stopping] == [reads.when]
+
+
+def test_the_default_limit_allows_for_wrong_verdicts_on_mined_rules_and_a_stated_one_does_not():
+    past = runs((60, 900, False), (4, 900, True), (50, 5, True))
+    assert len(selected(past, [], [BIG]).stopping) == 1
+    assert selected(past, [], [BIG], max_false_blocks=0.05).stopping == []
+
+
+@pytest.mark.parametrize("mine", [{"source": "user"}, {"source": "model", "packs": ("p",)}])
+def test_learning_changes_no_rule_that_a_person_stated_or_imported(mine):
+    memory = RuleMemory(embeddings=WordEmbeddings())
+    memory.write([StoredRule(id="r", status="advisory", **dict(BIG), **mine)])
+    past, ledger = runs((3, 900, False)), Ledger(memory.snapshot())
+    seen = [CallTrail.of(past[0])]
+    gate = Gate(ledger, Corpus(past).vocabulary, "model", "", "", seen, history=history(past))
+    gate.apply({"op": "retire", "id": "r", "rule": None})
+    gate.apply({"op": "revise", "id": "r", "rule": forbid("action.args.amount > 1").model_dump()})
+    gate.admit(BIG)
+    assert ledger.commit.revisions == [] and len(ledger.commit.decisions) == 3
 
 
 def test_what_a_rule_caught_in_other_logs_still_counts_live():
