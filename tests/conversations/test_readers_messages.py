@@ -22,7 +22,7 @@ from langgraph.types import Command
 from openai.types.chat import ChatCompletionMessage
 from scripted import ScriptedModel, in_turn
 
-from mpr.conversations.holds import POSTPONED
+from mpr.conversations.holds import POSTPONED, REMINDER
 from mpr.conversations.model import calls_in
 from mpr.conversations.readers import events_of
 from mpr.errors import InputError
@@ -271,6 +271,14 @@ def test_a_reply_that_was_sent_back_is_a_held_call():
     assert call["rejection"]["rule"] == "r1"
     (call,) = events_of([AIMessage("Done."), ("user", "Not executed. Tell the manager.")])
     assert (call["name"], call["args"], call["status"]) == ("(reply)", {"text": "Done."}, "refused")
+
+
+def test_the_guards_reminder_is_no_part_of_a_result():
+    reminder = f"{REMINDER}\nrefund 9"
+    blocks = [{"type": "text", "text": text} for text in ('{"order": 7}', reminder)]
+    for content in (f'{{"order": 7}}\n\n{reminder}', blocks):
+        (call,) = events_of([asks(("a", "find", {})), ToolMessage(content, tool_call_id="a")])
+        assert (call["result"], call.get("cut")) == ('{"order": 7}', None)
 
 
 def test_what_is_not_understood_is_marked_and_reported():

@@ -6,7 +6,6 @@ from typing import Any, Literal, NotRequired
 
 from typing_extensions import TypedDict
 
-from mpr.conversations.holds import held_by_text
 from mpr.records import Json, Rejection
 
 REPLY = "(reply)"
@@ -129,38 +128,3 @@ def searched(event: Event) -> str:
     if event["type"] == "said":
         return "" if event["by"] == "system" else event["text"]
     return f"{event['name']} {event['args']} {event['result'] or ''}"
-
-
-class Transcript:
-    """Builds events from messages in any form. Calls stay in the order in which they were made,
-    whichever answer comes first."""
-
-    def __init__(self, failed: FailureTest = begins_with_error) -> None:
-        self.events: list[Event] = []
-        self._failed = failed
-        self._open: dict[str, list[ToolCall]] = {}
-
-    def say(self, by: Speaker, text: str, message: str | None = None) -> None:
-        if text:
-            said = Said(type="said", by=by, text=text)
-            self.events.append(said | {"message": message} if message else said)
-
-    def call(self, id: str, name: str, args: Json, message: str | None = None) -> ToolCall:
-        call = ToolCall(type="call", id=id, name=name, args=args, status="unanswered", result=None)
-        if message:
-            call["message"] = message
-        # Some models number their calls anew in each message.
-        waiting = [each for each in self._open.get(id, ()) if each.get("message") == message]
-        self._open[id] = [*waiting, call]
-        self.events.append(call)
-        return call
-
-    def answer(self, id: str, text: str, error: bool = False) -> ToolCall | None:
-        """The call that this answers, or None if no call with that id is waiting."""
-        if not (waiting := self._open.get(id)):
-            return None
-        call = waiting.pop(0)
-        call["result"] = text
-        failed = error or self._failed(call["name"], text)
-        call["status"] = held_by_text(text) or ("failed" if failed else "ok")
-        return call

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, cast, get_args
 
-from mpr.conversations.holds import held_by_text
+from mpr.conversations.holds import REMINDER, held_by_text
 from mpr.conversations.model import (
     REPLY,
     UNKNOWN_TOOL,
@@ -188,7 +188,7 @@ class MessageReader:
             self._waiting_for(answer._replace(id=call["id"]))
             call["cut_args"] = ["*"]
         self._answered[call["id"]] = call
-        settle(call, self._unedited(call, answer.returned), self._failed)
+        settle(call, self._tools_own(call, answer.returned), self._failed)
         text = call["result"] or ""
         if answer.error:
             call["status"] = "failed"
@@ -236,13 +236,17 @@ class MessageReader:
         else:
             self._events.append(stray | {"id": f"call-{self._number}", "cut_args": ["*"]})
 
-    def _unedited(self, call: ToolCall, returned: Any) -> Any:
-        """The result without the notice of a reviewer's edit. The call becomes what ran."""
+    def _tools_own(self, call: ToolCall, returned: Any) -> Any:
+        """The result without what the guard and a reviewer added to it for the model."""
         found = fields_of(returned)
-        content = found.get("content") if "tool_call_id" in found else returned
-        opening = next(iter(listed(content)), content)
-        text = opening if isinstance(opening, str) else fields_of(opening).get("text")
-        if not isinstance(text, str) or not (notice := _EDITED.match(text)):
+        if "tool_call_id" in found and "content" in found:
+            return {**found, "content": self._tools_own(call, found["content"])}
+        if isinstance(returned, str):
+            returned = returned.partition(f"\n\n{REMINDER}")[0]
+        elif (blocks := listed(returned)) and _text_in(blocks[-1]).startswith(REMINDER):
+            returned = blocks[:-1]
+        text = _text_in(next(iter(listed(returned)), returned))
+        if not (notice := _EDITED.match(text)):
             return returned
         if notice[1] == call["name"]:
             self._set_arguments(call, notice[2])
@@ -251,8 +255,7 @@ class MessageReader:
             call["name"], call["args"], call["cut_args"] = UNKNOWN_TOOL, {}, ["*"]
             what = f"A reviewer seems to have run {one_line(notice[1], 60)} in place of a call."
             self._report(what, "Its tool and its arguments count as unknown.")
-        rest = text[notice.end() :] if isinstance(content, str) else listed(content)[1:]
-        return {**found, "content": rest} if "tool_call_id" in found else rest
+        return text[notice.end() :] if isinstance(returned, str) else listed(returned)[1:]
 
     def _apply(self, call: ToolCall, note: Fields) -> None:
         """What the guard saw outranks the message, which other middleware may have rewritten."""
@@ -330,6 +333,11 @@ def calls_in_text(text: str) -> list[Asked]:
             if isinstance(found.get("name"), str) and arguments is not None:
                 calls.append(Asked("", found["name"], arguments))
     return calls
+
+
+def _text_in(block: Any) -> str:
+    text = block if isinstance(block, str) else fields_of(block).get("text")
+    return text if isinstance(text, str) else ""
 
 
 def _inner_call(given: Any, parent: ToolCall) -> ToolCall:
