@@ -25,7 +25,7 @@ from mpr.rule import StoredRule, rule_id
 from mpr.runs.folder import Run
 from mpr.runs.fork import Replayer
 from mpr.runs.runner import Runner
-from mpr.runs.why import Experiment
+from mpr.runs.why import RuleAblation
 from mpr.settings import Schedule, Settings
 
 PACK = Path(__file__).parent.parent / "examples/packs/alfworld-model-written.yaml"
@@ -82,7 +82,7 @@ def measure(environment: Environment, episodes: int, seed: int, scratch: Path) -
             print(f"{bad.text}: lost none of {GAMES_TRIED} games")
             continue
         began = time.perf_counter()
-        finding = Experiment(run, lost["id"]).conduct(Replayer(lost, environment, "lexical"))
+        finding = RuleAblation(run, lost["id"]).conduct(Replayer(lost, environment, "lexical"))
         seconds, forks = seconds + time.perf_counter() - began, forks + len(finding["forks"])
         causes = finding["causes"]
         named.append(bool(causes) and causes[0]["rule"] == bad.id)

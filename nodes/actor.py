@@ -14,10 +14,9 @@ from mpr.environments.tools import FINISH
 from mpr.errors import ContextOverflow, InputError, ModelError
 from mpr.memory.recall.retrieval import rule_lines
 from mpr.memory.rules.guard import Guard
-from mpr.models.asking import Prompts, ask
-from mpr.models.chat import Chat
+from mpr.models.chat import Chat, Prompts, ask
 from mpr.models.faults import NoToolCalling
-from mpr.models.replies import Reading, call_as_text, read_action
+from mpr.models.replies import ActionReading, call_as_text, read_action
 from mpr.nodes.context import Context, Position
 from mpr.nodes.state import AgentState, Update, settings_of
 from mpr.records import Call, Message, NativeCall, Recall, Seen, Shown, ShownPlan, Try
@@ -143,22 +142,22 @@ def _ask(chat: Chat, state: AgentState, context: Context, seed: int) -> Try:
     return revised if revised["action"] else draft
 
 
-def read_call(call: Call, written: Reading, tools: Collection[str]) -> Reading:
+def read_call(call: Call, written: ActionReading, tools: Collection[str]) -> ActionReading:
     """A reply from a model that was given tools. Of several calls, the first is this step's."""
     text = call["reply"].rpartition("</think>")[2].strip()
     if made := call.get("tool_calls"):
-        return Reading(tool_action(made[0]["name"], made[0]["args"]), text)
+        return ActionReading(tool_action(made[0]["name"], made[0]["args"]), text)
     # Some models write their call out, and one with broken arguments arrives as the last line.
     for line in (written.action or "", text.rpartition("\n")[2]):
         name, _, rest = line.partition(" ")
         if rest.startswith("{") and name in tools:
-            return Reading(line, written.thought)
+            return ActionReading(line, written.thought)
     # Neither is an answer, and to finish on one would end the task for a slip.
     if "Action:" in text:
         return written
     if call_as_text(text, tools):
-        return Reading(None, "")
-    return Reading(tool_action(FINISH, {"answer": text}) if text else None, "")
+        return ActionReading(None, "")
+    return ActionReading(tool_action(FINISH, {"answer": text}) if text else None, "")
 
 
 render = Prompts(__file__)

@@ -6,8 +6,7 @@ from typing import Any
 from langgraph.types import Checkpointer
 
 from mpr.config import Config
-from mpr.environment import Environment, tasks_of
-from mpr.environments.checker import require_environment
+from mpr.environment import Environment, require_environment, tasks_of
 from mpr.errors import InputError
 from mpr.graphs.agent import agent_graph
 from mpr.graphs.compiled import Graph

@@ -19,7 +19,7 @@ from mpr.errors import EnvironmentFault
 def world():
     """One worker that keeps only two games, so that games are dropped and loaded again."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(pool, "_POOLS", {os.getpid(): pool.Pool(1, games=2)})
+        patch.setattr(pool, "_POOLS", {os.getpid(): pool.EnginePool(1, games=2)})
         practice = AlfWorld.practice("test", 3)
         yield practice
         practice.close()

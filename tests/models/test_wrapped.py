@@ -11,9 +11,8 @@ from langchain_openai import ChatOpenAI
 from scripted import Fault, ScriptedServer, in_turn
 
 from mpr.errors import BudgetSpent, InputError, ModelError
-from mpr.models.asking import ask
 from mpr.models.budget import Budget
-from mpr.models.chat import bind_model, open_chat
+from mpr.models.chat import ask, bind_model, open_chat
 from mpr.models.faults import NoToolCalling
 from mpr.models.spec import ModelConfig
 from mpr.models.wrapped import model_name

@@ -27,7 +27,7 @@ from mpr.nodes.context import Context
 from mpr.records import calls_of, prompts_of
 from mpr.runs.folder import Run
 from mpr.runs.fork import Fork, fork_spec_of
-from mpr.runs.live import Answer, play_live
+from mpr.runs.live import UserChoice, play_live
 from mpr.runs.runner import Recording, Runner, agent_header
 from mpr.settings import Settings
 
@@ -198,7 +198,7 @@ def test_live_pauses_before_each_action_and_quitting_runs_nothing(tmp_path):
 
     def ask(pause):
         executed.append(list(runner.context.environment.executed))
-        return Answer("quit" if len(executed) == 2 else "step")
+        return UserChoice("quit" if len(executed) == 2 else "step")
 
     episode = next(Run(play_live(runner, ask, out=tmp_path / "live")).episodes())
     assert (

@@ -45,6 +45,14 @@ def test_the_format_2_sample_opens():
     assert [call["status"] for call in calls_in(read_turn(run.path)["events"])] == ["refused", "ok"]
 
 
+def test_the_format_3_sample_opens():
+    """A scripted model, whose first reply was cut short, under a rule that quotes a policy."""
+    run = Run(SAMPLES / "run-v3")
+    [episode], [rule] = run.episodes(), run.rules().values()
+    assert (run.header["format"], rule.passage) == (3, "Nobody leaves empty-handed.")
+    assert [call.get("partial") for call in calls_of(episode)] == ["Action: op", None]
+
+
 def test_adding_to_a_format_1_folder_raises_its_format(tmp_path):
     old = Run(shutil.copytree(SAMPLE, tmp_path / "run"))
     with RunJournal(old.path, old.header) as journal:

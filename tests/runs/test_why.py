@@ -12,7 +12,7 @@ from mpr import Rule
 from mpr.debugger.run_view import RunView
 from mpr.errors import InputError
 from mpr.runs.fork import Replayer
-from mpr.runs.why import Experiment
+from mpr.runs.why import RuleAblation
 
 GOOD = [
     Rule(text="Do not jump.", effect="forbid", action="jump"),
@@ -99,7 +99,7 @@ def test_two_rules_that_each_suffice_are_no_single_cause(tmp_path):
     view = RunView(out)
     episode = view.episode("001-1").episode
     replayer = Replayer(episode, Vault(1), model, WordEmbeddings())
-    finding = Experiment(view.run, episode["id"]).conduct(replayer)
+    finding = RuleAblation(view.run, episode["id"]).conduct(replayer)
     assert (finding["causes"], finding["won_without_all"]) == ([], True)
     assert "It is won without all of them." in page(out)
 

@@ -246,11 +246,11 @@ def why(
     from mpr.debugger.plain import finding_text
     from mpr.debugger.run_view import RunView
     from mpr.runs.fork import Replayer, fork_spec_of
-    from mpr.runs.why import Experiment
+    from mpr.runs.why import RuleAblation
 
     view = RunView(run)
     lost = view.episode(episode)
-    experiment = Experiment(view.run, lost.id, max_forks)
+    experiment = RuleAblation(view.run, lost.id, max_forks)
     flags = {"model": model, "base_url": base_url, "env": env, "data": data}
     fork_spec = fork_spec_of(view.run, flags | {"max_tokens": max_tokens})
     if (deeds := experiment.deeds(fork_spec)) and not yes:

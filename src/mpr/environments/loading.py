@@ -17,9 +17,16 @@ from typing import TypeVar, cast
 from pydantic import BaseModel, ConfigDict
 
 from mpr.config import Config
-from mpr.environment import Environment, Observation, Session, Traits, tasks_of, traits_of
+from mpr.environment import (
+    Environment,
+    Observation,
+    Session,
+    Traits,
+    require_environment,
+    tasks_of,
+    traits_of,
+)
 from mpr.environments import alfworld
-from mpr.environments.checker import require_environment
 from mpr.environments.questions import QuestionFile, read_questions
 from mpr.errors import EnvironmentFault, InputError, MprError
 from mpr.memory.rules.vocabulary import Vocabulary

@@ -46,7 +46,7 @@ Models = Mapping[Role, ModelConfig | None]
 
 
 @dataclass(frozen=True)
-class Part:
+class PlannedRun:
     """One run of an experiment."""
 
     phase: Phase
@@ -69,7 +69,7 @@ class ExperimentPlan:
     name: str
     protocol: Protocol
     config: Config
-    parts: list[Part]
+    parts: list[PlannedRun]
     skipped: dict[str, str]
     """Methods that do not apply, with the reason."""
     ray: str | None = None
@@ -99,13 +99,13 @@ def make_plan(name: str, flags: Mapping[str, Any]) -> ExperimentPlan:
         raise InputError(f"No method applies: `{key}` {reason}. Change --methods or --model.")
     trains = any(method.training for method in methods.values())
     training_pool = pool if protocol.one_pool else tasks_of(train.load()) if trains else []
-    parts: list[Part] = []
+    parts: list[PlannedRun] = []
     for seed in range(protocol.seed or 0, (protocol.seed or 0) + protocol.seeds):
         shared = protocol.shared_settings().but(seed=seed)
         known, unseen = split_tasks(protocol, training_pool, pool, seed)
         models = _models(Method(), config)
-        study = Part("training", "", Method(), models, shared, train, known, protocol.rounds)
-        exam = Part("test", "", Method(), models, shared, test, unseen, protocol.attempts)
+        study = PlannedRun("training", "", Method(), models, shared, train, known, protocol.rounds)
+        exam = PlannedRun("test", "", Method(), models, shared, test, unseen, protocol.attempts)
         parts += _parts(methods, study, exam, config, name == "paper")
     return ExperimentPlan(name, protocol, config, parts, skipped, flags.get("ray"))
 
@@ -142,8 +142,12 @@ def _under_flags(name: str, flags: Mapping[str, Any], config: Config) -> Protoco
 
 
 def _parts(
-    methods: Mapping[str, Method], study: Part, exam: Part, config: Config, as_paper: bool
-) -> Iterator[Part]:
+    methods: Mapping[str, Method],
+    study: PlannedRun,
+    exam: PlannedRun,
+    config: Config,
+    as_paper: bool,
+) -> Iterator[PlannedRun]:
     trained: set[str] = set()
     for name, method in methods.items():
         if (training := method.training) and training not in trained:
@@ -212,7 +216,7 @@ def estimate(plan: ExperimentPlan) -> list[CostEstimate]:
     return list(found.values())
 
 
-def _usages(part: Part, losing: bool) -> Iterator[Usage]:
+def _usages(part: PlannedRun, losing: bool) -> Iterator[Usage]:
     settings, free, tasks = part.settings, part.actor in MODEL_FREE, len(part.tasks)
     rounds = (part.rounds or (MODEL_FREE_ROUNDS if free else MODEL_ROUNDS)) if losing else 1
     steps = settings.max_steps if losing else min(SHORT_EPISODE, settings.max_steps)

@@ -13,7 +13,7 @@ from mpr.errors import InputError
 from mpr.experiments.plan import (
     ExperimentPlan,
     Label,
-    Part,
+    PlannedRun,
     claim,
     labelled_runs,
     memory_path,
@@ -106,7 +106,7 @@ def describe_rules(origin: str, rules: Iterable[StoredRule]) -> str:
     return f"{origin} ({counts or 'no rules'})"
 
 
-def _given_memory(part: Part, config: Config) -> RuleMemory:
+def _given_memory(part: PlannedRun, config: Config) -> RuleMemory:
     method = part.method
     if method.rules == "pack":
         memory = config.but(memory=None, namespace=None).open_memory()
@@ -118,7 +118,7 @@ def _given_memory(part: Part, config: Config) -> RuleMemory:
     return config.but(memory=location).open_memory(frozen=True)
 
 
-def _refuse_overlap(part: Part, memory: RuleMemory) -> None:
+def _refuse_overlap(part: PlannedRun, memory: RuleMemory) -> None:
     snapshot = memory.snapshot()
     trained_on = {each.task for id_ in snapshot.rules for each in snapshot.evidence(id_)}
     trained_on |= {plan.task for plan in snapshot.plans}
@@ -216,7 +216,7 @@ class _Player:
             for usage in summarize(run).usage.values():
                 self.budget.spend(usage)
 
-    def needs(self, part: Part) -> Path | None:
+    def needs(self, part: PlannedRun) -> Path | None:
         """The run that must be complete before this one."""
         method, seed = part.method, part.settings.seed
         if method.placebo_for:
@@ -225,7 +225,7 @@ class _Player:
             return run_path(self.out, seed, "training", method.training)
         return None
 
-    def play(self, part: Part) -> Summary:
+    def play(self, part: PlannedRun) -> Summary:
         path = run_path(self.out, part.settings.seed, part.phase, part.name)
         earlier = Run(path) if (path / HEADER).exists() else None
         context = self._open(part)
@@ -241,7 +241,7 @@ class _Player:
         with self.watch(context) as watcher:
             return runner.play(path, watcher)
 
-    def _open(self, part: Part) -> Context:
+    def _open(self, part: PlannedRun) -> Context:
         config, settings, method = (
             self.config.but(memory=None, namespace=None),
             part.settings,
@@ -270,7 +270,7 @@ class _Player:
             budget=self.budget,
         )
 
-    def _schedule(self, part: Part, context: Context, earlier: Run | None) -> Schedule:
+    def _schedule(self, part: PlannedRun, context: Context, earlier: Run | None) -> Schedule:
         if part.settings.learn != "rules":
             # Plain retry has only sampling to make a second attempt differ from the first.
             plain = part.method.retries and part.settings.learn == "off"
@@ -285,7 +285,7 @@ class _Player:
             wave=earlier.header["identity"]["schedule"]["wave"] if earlier else None,
         )
 
-    def _label(self, part: Part, context: Context) -> Label:
+    def _label(self, part: PlannedRun, context: Context) -> Label:
         method, rules = part.method, context.snapshot().rules.values()
         if part.settings.learn == "rules":
             source = "learned here"

@@ -21,7 +21,7 @@ from mpr.errors import InputError
 from mpr.experiments.plan import Label, labelled_runs, manifest
 from mpr.experiments.play import SOURCES, describe_rules
 from mpr.records import add_usage
-from mpr.runs.folder import Row, Run, Summary, summarize
+from mpr.runs.folder import EpisodeRow, Run, Summary, summarize
 
 RESAMPLES = 9999
 _BATCH = 500
@@ -143,9 +143,9 @@ class Played:
         return summarize(self.run)
 
     @cached_property
-    def rows(self) -> dict[Task, list[Row]]:
+    def rows(self) -> dict[Task, list[EpisodeRow]]:
         tasks = {task["id"]: Task(**task) for task in self.run.header["tasks"]}
-        rows: dict[Task, list[Row]] = {task: [] for task in tasks.values()}
+        rows: dict[Task, list[EpisodeRow]] = {task: [] for task in tasks.values()}
         for row in self.run.rows.values():
             if row["kind"] == "attempt":
                 rows.setdefault(tasks.get(row["task"], Task(id=row["task"])), []).append(row)
@@ -255,8 +255,13 @@ def spend(runs: Sequence[Run], attempt: int | None = None, trainings: Sequence[R
     )
 
 
-def _paid(runs: Iterable[Run]) -> list[Row]:
-    return [cast(Row, event) for run in runs for event in run.events if event["type"] == "episode"]
+def _paid(runs: Iterable[Run]) -> list[EpisodeRow]:
+    return [
+        cast(EpisodeRow, event)
+        for run in runs
+        for event in run.events
+        if event["type"] == "episode"
+    ]
 
 
 Unit = Literal["tokens", "calls", "steps"]

@@ -1,4 +1,7 @@
-"""The one path of every model call, with retries, a budget and an optional cache of replies."""
+"""The one path of every model call, with retries, a budget and an optional cache of replies.
+
+`Prompts` renders our own prompts, and `ask` makes a call that is recorded.
+"""
 
 import json
 import random
@@ -9,10 +12,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import Context
 from dataclasses import asdict, dataclass, replace
+from functools import cache
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, cast
 
+import jinja2
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import (
     AIMessage,
@@ -38,9 +43,9 @@ from mpr.models.providers import Endpoint, Request
 from mpr.models.replies import CUT_SHORT, incomplete
 from mpr.models.spec import ModelConfig, provider_of
 from mpr.models.wrapped import ChatModel, Model, has_tool_calling, model_name, with_tools
-from mpr.records import Json, Message, NativeCall, Usage, add_usage
+from mpr.records import Call, Json, Message, NativeCall, Role, Usage, add_usage, prompts_of
 from mpr.rule import digest
-from mpr.text import estimate_tokens
+from mpr.text import estimate_tokens, quoted
 
 FIRST_WAIT = 0.5
 # Leaves room for thinking, which counts against the limit.
@@ -65,13 +70,13 @@ class Reply:
     """What had been written when the reply was cut off."""
 
 
-class _Answer(NamedTuple):
+class _Completion(NamedTuple):
     text: str
     cut_off: bool
     tool_calls: tuple[NativeCall, ...] = ()
 
 
-_ANSWER = TypeAdapter(_Answer)
+_COMPLETION = TypeAdapter(_Completion)
 
 
 class ReplyCache:
@@ -89,14 +94,14 @@ class ReplyCache:
                 f"Cannot use {folder} as the reply cache: {error.strerror}. Name another folder."
             ) from error
 
-    def get(self, key: str) -> _Answer | None:
+    def get(self, key: str) -> _Completion | None:
         """A damaged entry is a miss."""
         try:
-            return _ANSWER.validate_python(json.loads(self._path(key).read_bytes()))
+            return _COMPLETION.validate_python(json.loads(self._path(key).read_bytes()))
         except (OSError, ValueError):
             return None
 
-    def put(self, key: str, answer: _Answer) -> None:
+    def put(self, key: str, answer: _Completion) -> None:
         try:
             write_whole(self._path(key), json.dumps(answer._asdict()).encode(), parents=True)
         except OSError as error:
@@ -176,7 +181,7 @@ class Chat(BaseChatModel):
         prompt = [_langchain_message(**each) for each in messages]
         spent: list[Usage] = []
 
-        def call(model: ChatModel) -> _Answer:
+        def call(model: ChatModel) -> _Completion:
             # The tag keeps our calls out of the message stream of a host's graph.
             message = model.invoke(prompt, {"tags": ["nostream"]})
             spent.append(self._charge(prompt, message))
@@ -231,7 +236,7 @@ class Chat(BaseChatModel):
         endpoint = self.endpoint
         return faults.classify(error, endpoint.where, endpoint.secrets, endpoint.answered)
 
-    def _answer(self, message: AIMessage) -> _Answer:
+    def _answer(self, message: AIMessage) -> _Completion:
         where, cut_off = self.endpoint.where, incomplete(message) == CUT_SHORT
         calls = [
             NativeCall(id=call["id"] or uuid.uuid4().hex[:9], name=call["name"], args=call["args"])
@@ -246,7 +251,7 @@ class Chat(BaseChatModel):
             raise faults.too_large()
         # From the local model, silence is the true answer, and asking again would repeat it.
         if text.strip() or calls or self.local:
-            return _Answer(self._scrub(text), cut_off, tuple(json.loads(self._scrub(called))))
+            return _Completion(self._scrub(text), cut_off, tuple(json.loads(self._scrub(called))))
         if cut_off:
             raise ModelError(
                 f"{where} used up its reply limit before answering. Raise max_reply_tokens in "
@@ -452,3 +457,52 @@ def _wait(state: RetryCallState) -> float:
     fault: Any = state.outcome and state.outcome.exception()
     backoff = min(FIRST_WAIT * 2.0 ** (state.attempt_number - 1), 30)
     return float(backoff if fault.wait is None else fault.wait) * random.uniform(1, 1.25)
+
+
+class Prompts:
+    """The templates in the `prompts` folder beside a module."""
+
+    def __init__(self, module_file: str) -> None:
+        self._folder = Path(module_file).with_name("prompts")
+
+    def __call__(self, name: str, **values: Any) -> str:
+        return _templates(self._folder).get_template(f"{name}.jinja").render(**values).strip()
+
+
+def ask(
+    chat: Chat, role: Role, prompt: list[Message], earlier: Sequence[Call], **options: Any
+) -> Call:
+    """Call the model. The record holds only what the prompt adds to the role's earlier one."""
+    reply = chat.ask(prompt, **options)
+    previous = prompts_of([call for call in earlier if call["role"] == role])
+    keep = 0
+    for old, new in zip(previous[-1] if previous else [], prompt, strict=False):
+        if old != new:
+            break
+        keep += 1
+    record = Call(
+        role=role,
+        model=chat.name,
+        keep=keep,
+        sent=prompt[keep:],
+        reply=reply.text,
+        usage=reply.usage,
+        seconds=round(reply.seconds, 3),
+        cached=reply.cached,
+    )
+    if reply.cut_off:
+        record["partial"] = reply.partial
+    return record | {"tool_calls": list(reply.tool_calls)} if reply.tool_calls else record
+
+
+@cache
+def _templates(folder: Path) -> jinja2.Environment:
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(folder),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
+    )
+    templates.filters["quoted"] = quoted
+    return templates

@@ -57,7 +57,7 @@ _CALL_START = re.compile(
 )
 _CALL_END = re.compile(rf"\s*\}}\s*({CLOSE}|```|(?={OPEN})|\Z)")
 
-_servers: dict[str, "Server"] = {}
+_servers: dict[str, "LlamaServer"] = {}
 _starting = threading.Lock()
 
 
@@ -67,7 +67,7 @@ class LocalEndpoint(Endpoint):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
         self._source = source_of(config.model)
-        self._server: Server | None = None
+        self._server: LlamaServer | None = None
 
     def model(self) -> ChatModel:
         server = server_for(self._source)
@@ -115,7 +115,7 @@ class LocalEndpoint(Endpoint):
         return bool(request.tools) and server_for(self._source).leaves_calls_as_text
 
 
-class Server:
+class LlamaServer:
     """A child process, so that a crash or a long prompt inside llama.cpp cannot hold ours."""
 
     def __init__(self, weights: Path) -> None:
@@ -176,7 +176,7 @@ def source_of(model: str) -> str:
     return source
 
 
-def server_for(source: str) -> Server:
+def server_for(source: str) -> LlamaServer:
     """The running server, started now if there is none or it has died."""
     with _starting:
         server = _servers.get(source)
@@ -185,7 +185,7 @@ def server_for(source: str) -> Server:
         if source not in _servers:
             from mpr.models.weights import fetch
 
-            _servers[source] = Server(fetch(source))
+            _servers[source] = LlamaServer(fetch(source))
         return _servers[source]
 
 
@@ -281,7 +281,7 @@ def read_tagged(parts: Iterator[AIMessage], names: Sequence[str]) -> Iterator[AI
         tool_call_chunk(name=call["name"], args=json.dumps(call["args"]), id=call["id"], index=n)
         for n, call in enumerate(calls)
     ]
-    yield AIMessageChunk(text[len(passed) :], tool_call_chunks=made, chunk_position="last")
+    yield AIMessageChunk(content=text[len(passed) :], tool_call_chunks=made, chunk_position="last")
 
 
 def read_calls(text: str, names: Sequence[str]) -> tuple[str, list[ToolCall]]:

@@ -54,7 +54,7 @@ _PAIRS = ('""', "''", "**", "__", "[]", "\u201c\u201d", "\u2018\u2019")
 
 
 @dataclass(frozen=True)
-class Reading:
+class ActionReading:
     action: str | None
     """In canonical wording. None: the reply holds no action."""
     thought: str
@@ -115,10 +115,10 @@ def call_as_text(text: str, tool_names: Collection[str]) -> bool:
     )
 
 
-def read_action(reply: str, syntax: Syntax, offered: Sequence[str] | None = None) -> Reading:
+def read_action(reply: str, syntax: Syntax, offered: Sequence[str] | None = None) -> ActionReading:
     """The first action that a reply states. `offered` settles spelling, never what was meant."""
     if offered and reply.strip() in offered:
-        return Reading(syntax.parse(reply).text, "")
+        return ActionReading(syntax.parse(reply).text, "")
     thinking, text = _split_thinking(reply)
     text = _before_observation(text)
     thought, stated = _stated_action(text)
@@ -130,7 +130,9 @@ def read_action(reply: str, syntax: Syntax, offered: Sequence[str] | None = None
         thought, action = text, None
     else:
         action = _free_form(text)
-    return Reading(action, _FENCE.sub("", _THOUGHT.sub("", thought)).strip() or thinking.strip())
+    return ActionReading(
+        action, _FENCE.sub("", _THOUGHT.sub("", thought)).strip() or thinking.strip()
+    )
 
 
 def read_json(reply: str) -> dict[str, Any] | None:

@@ -40,7 +40,7 @@ class Header(TypedDict):
     parent: NotRequired[Json]
 
 
-class Row(TypedDict):
+class EpisodeRow(TypedDict):
     """An episode's line in the event log: all that lists and scores need."""
 
     id: str
@@ -59,12 +59,12 @@ class Row(TypedDict):
     seconds: float
 
 
-def row_of(episode: Episode) -> Row:
+def row_of(episode: Episode) -> EpisodeRow:
     usage: dict[str, Usage] = {}
     for call in calls_of(episode):
         usage[call["role"]] = add_usage(usage.get(call["role"], add_usage()), call["usage"])
     tries = [each for step in episode["steps"] for each in step["tries"]] + episode["unfinished"]
-    return Row(
+    return EpisodeRow(
         id=episode["id"],
         kind=episode["kind"],
         task=episode["task"],
@@ -87,7 +87,7 @@ class Run:
         self.path = Path(path)
         self.header = read_header(self.path)
         self.events: list[Json] = []
-        self.rows: dict[str, Row] = {}
+        self.rows: dict[str, EpisodeRow] = {}
         """By episode id. An episode played again after an error replaces its earlier row."""
         self.commits: dict[str, Json] = {}
         """By episode id, or `round N` for what was decided after a round."""
@@ -141,7 +141,7 @@ class Run:
     def _index(self, event: Json) -> None:
         self.events.append(event)
         if event["type"] == "episode":
-            self.rows[event["id"]] = cast(Row, event)
+            self.rows[event["id"]] = cast(EpisodeRow, event)
         elif event["type"] == "commit":
             self.commits[event["key"]] = event
 
@@ -209,7 +209,7 @@ class Summary(BaseModel):
 
 def summarize(run: Run) -> Summary:
     # Episodes that broke off and were played again cost tokens and steps all the same.
-    paid = [cast(Row, event) for event in run.events if event["type"] == "episode"]
+    paid = [cast(EpisodeRow, event) for event in run.events if event["type"] == "episode"]
     usage: dict[str, Usage] = {}
     for row in paid:
         for role, spent in row["usage"].items():
@@ -246,7 +246,7 @@ def summarize(run: Run) -> Summary:
     )
 
 
-class Cause(TypedDict):
+class LossCause(TypedDict):
     """A rule without which the episode is won."""
 
     rule: str
@@ -272,14 +272,14 @@ class Tried(TypedDict):
     steps: int
 
 
-class Finding(TypedDict):
+class WhyFinding(TypedDict):
     """What `mpr why` found for a lost episode. It is kept beside the run, in RUN-why/."""
 
     format: int
     episode: str
     fingerprint: str
     actor: str
-    causes: list[Cause]
+    causes: list[LossCause]
     """The likeliest first."""
     cleared: list[str]
     """Rules without which it is still lost."""
@@ -308,11 +308,11 @@ def fingerprint(episode: Episode) -> str:
     return digest([episode["id"], episode["rules"], [s["action"] for s in episode["steps"]]])[:16]
 
 
-def write_finding(folder: Path, finding: Finding) -> None:
+def write_finding(folder: Path, finding: WhyFinding) -> None:
     write_whole(folder / FINDING, json.dumps(finding, indent=1).encode(), parents=True)
 
 
-def read_finding(run: Run, episode: Episode) -> Finding | None:
+def read_finding(run: Run, episode: Episode) -> WhyFinding | None:
     path = home_of(run, episode["id"]) / FINDING
     try:
         found = json.loads(path.read_bytes())
@@ -320,7 +320,12 @@ def read_finding(run: Run, episode: Episode) -> Finding | None:
         return None
     except (OSError, ValueError):
         found = None
-    whole = isinstance(found, dict) and found.keys() >= Finding.__required_keys__
+    whole = isinstance(found, dict) and found.keys() >= WhyFinding.__required_keys__
     if not whole or found["format"] != FINDING_FORMAT:
         raise InputError(f"{path} is damaged, or from a newer release. Run `mpr why` again.")
-    return cast(Finding, found) if found["fingerprint"] == fingerprint(episode) else None
+    return cast(WhyFinding, found) if found["fingerprint"] == fingerprint(episode) else None
+
+
+Finding = WhyFinding  # MOVED
+Cause = LossCause  # MOVED
+Row = EpisodeRow  # MOVED

@@ -49,7 +49,7 @@ class Pause:
 
 
 @dataclass(frozen=True)
-class Answer:
+class UserChoice:
     then: Literal["step", "finish", "quit"] = "step"
     """`finish` plays on without stopping again."""
     action: str | None = None
@@ -58,7 +58,7 @@ class Answer:
 
 def play_live(
     runner: Runner,
-    ask: Callable[[Pause], Answer],
+    ask: Callable[[Pause], UserChoice],
     rule: str | None = None,
     out: Path | None = None,
 ) -> Path:
@@ -82,7 +82,7 @@ def play_live(
 
 
 def _play(
-    context: Context, job: Job, ask: Callable[[Pause], Answer], rule: str | None
+    context: Context, job: Job, ask: Callable[[Pause], UserChoice], rule: str | None
 ) -> AgentState:
     graph = agent_graph(lambda _: context, input_schema=JobInput, checkpointer=InMemorySaver())
     config: Any = {"configurable": {"thread_id": "live"}}
@@ -97,7 +97,7 @@ def _play(
         if state["outcome"]:
             continue
         pause = Pause(state, context.position(state))
-        answer = ask(pause) if rule is None or pause.involves(rule) else Answer()
+        answer = ask(pause) if rule is None or pause.involves(rule) else UserChoice()
         stops = stops if answer.then == "step" else []
         if answer.then == "quit":
             graph.update_state(config, {"outcome": "error", "stop": STOPPED}, as_node="guard")
@@ -112,3 +112,6 @@ def _watched(context: Context, start: str) -> str:
     if not rule.active:
         raise InputError(f"Rule {rule.id} is {rule.status}, so it never fires. Name another.")
     return rule.id
+
+
+Answer = UserChoice  # MOVED

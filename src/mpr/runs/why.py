@@ -15,10 +15,10 @@ from mpr.rule import StoredRule
 from mpr.runs.folder import (
     FINDING_FORMAT,
     WINNER,
-    Cause,
-    Finding,
+    LossCause,
     Run,
     Tried,
+    WhyFinding,
     fingerprint,
     home_of,
     write_finding,
@@ -95,7 +95,7 @@ class _Over(Exception):
     """The cap is reached, or a fork broke off."""
 
 
-class Experiment:
+class RuleAblation:
     """Making one plays nothing, so that the user can be asked first."""
 
     def __init__(self, run: Run, episode: str, max_forks: int = MAX_FORKS) -> None:
@@ -120,10 +120,12 @@ class Experiment:
         size = f"forks of up to {steps} steps, at most {self.max_forks} of them"
         return [*fork_spec.unvouched, f"have {fork_spec.actor.model} play {size}"]
 
-    def conduct(self, replayer: Replayer, on_fork: Callable[[int], None] | None = None) -> Finding:
+    def conduct(
+        self, replayer: Replayer, on_fork: Callable[[int], None] | None = None
+    ) -> WhyFinding:
         """Play the forks, and keep the finding and the winning fork beside the run."""
         self._replayer, self._on_fork = replayer, on_fork
-        finding = Finding(
+        finding = WhyFinding(
             format=FINDING_FORMAT,
             episode=self.original["id"],
             fingerprint=fingerprint(self.original),
@@ -155,7 +157,7 @@ class Experiment:
         write_finding(self.home, finding)
         return finding
 
-    def _try_each(self, finding: Finding, winners: dict[str, Branch]) -> None:
+    def _try_each(self, finding: WhyFinding, winners: dict[str, Branch]) -> None:
         for suspect in self.suspects:
             id_ = suspect.rule.id
             branch = self._play([id_], suspect.first)
@@ -166,7 +168,7 @@ class Experiment:
             else:
                 finding["cleared"].append(id_)
 
-    def _replay(self, finding: Finding) -> None:
+    def _replay(self, finding: WhyFinding) -> None:
         """Any change sends an actor down another path, where it may win by luck. A true cause
         also makes the difference under other seeds, so each winner plays the whole task again."""
         causes = finding["causes"]
@@ -183,7 +185,7 @@ class Experiment:
                 cause["replays_won"] += won
             causes.sort(key=lambda cause: (-cause["replays_won"], cause["steps"]))
 
-    def _find_step(self, finding: Finding, winners: dict[str, Branch]) -> None:
+    def _find_step(self, finding: WhyFinding, winners: dict[str, Branch]) -> None:
         """A rule's first effect may be an idle one. The step that matters is the one from which
         the win is nearest."""
         best = finding["causes"][0]
@@ -197,7 +199,7 @@ class Experiment:
                 best = finding["causes"][0] = cause
                 winners[best["rule"]] = branch
 
-    def _cause(self, suspect: Suspect, fork: Episode) -> Cause:
+    def _cause(self, suspect: Suspect, fork: Episode) -> LossCause:
         before, after = self.original["steps"], fork["steps"]
         pairs = enumerate(zip(before, after, strict=False))
         at = next((n for n, (a, b) in pairs if a["action"] != b["action"]), len(before))
@@ -206,7 +208,7 @@ class Experiment:
         tries = step["tries"] if step else self.original["unfinished"]
         rejected = any(each["rejection"] and each["action"] == instead for each in tries)
         left_out = step is None or (step["allowed"] is not None and instead not in step["allowed"])
-        return Cause(
+        return LossCause(
             rule=suspect.rule.id,
             text=suspect.rule.text,
             step=at + 1,
@@ -240,3 +242,6 @@ class Experiment:
 
 def _won(branch: Branch) -> bool:
     return branch.episode["outcome"] == "won"
+
+
+Experiment = RuleAblation  # MOVED

@@ -36,7 +36,7 @@ class _Lost(Exception):
     """The worker died or hung."""
 
 
-class Worker:
+class EngineWorker:
     """One subprocess, started on first use, that answers a line of JSON with a line of JSON."""
 
     def __init__(self, capacity: int) -> None:
@@ -139,17 +139,17 @@ class Worker:
         return one_line(last, 200)
 
 
-class Pool:
+class EnginePool:
     """Sends each game back to the worker that has it loaded, and a new game to the least busy."""
 
     def __init__(self, size: int, games: int = MAX_GAMES) -> None:
-        self.workers = [Worker(games // size) for _ in range(size)]
-        self.translators = [Worker(0) for _ in range(size)]
-        self._idle: LifoQueue[Worker] = LifoQueue()
+        self.workers = [EngineWorker(games // size) for _ in range(size)]
+        self.translators = [EngineWorker(0) for _ in range(size)]
+        self._idle: LifoQueue[EngineWorker] = LifoQueue()
         for translator in self.translators:
             self._idle.put(translator)
         self.users: WeakSet[object] = WeakSet()
-        self._homes: dict[str, Worker] = {}
+        self._homes: dict[str, EngineWorker] = {}
         self._waiting = dict.fromkeys(self.workers, 0)
         self._lock = threading.Lock()
 
@@ -182,7 +182,7 @@ class Pool:
             for worker in self.workers + self.translators:
                 worker.stop()
 
-    def _make_room(self) -> Worker:
+    def _make_room(self) -> EngineWorker:
         homes = list(self._homes.values())
         if free := [worker for worker in self.workers if homes.count(worker) < worker.capacity]:
             return min(free, key=lambda worker: (self._waiting[worker], worker.process is None))
@@ -190,16 +190,16 @@ class Pool:
         return self._homes.pop(stalest)
 
 
-_POOLS: dict[int, Pool] = {}
+_POOLS: dict[int, EnginePool] = {}
 
 
-def shared_pool() -> Pool:
+def shared_pool() -> EnginePool:
     """One pool per process id, since a forked child must not write to its parent's pipes."""
     pid = os.getpid()
     if pid not in _POOLS:
         affinity = getattr(os, "sched_getaffinity", None)
         cores = len(affinity(0)) if affinity else os.cpu_count() or 1
-        pool = Pool(min(cores, MAX_WORKERS))
+        pool = EnginePool(min(cores, MAX_WORKERS))
         if _POOLS.setdefault(pid, pool) is pool:
             atexit.register(_end_workers)
     return _POOLS[pid]

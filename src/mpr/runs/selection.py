@@ -1,2 +1,0 @@
-# MOVED
-from mpr.runs.runner import select_tasks as select_tasks
