@@ -24,23 +24,18 @@ class Repeated(AlfWorld):
 
 
 def play(data: str, split: str, games: str, url: str, scratch: str) -> None:
-    from mpr.config import ModelConfig
+    from mpr.config import Config
     from mpr.environment import Task
     from mpr.nodes.context import Context
     from mpr.runs.runner import Runner
     from mpr.settings import Settings
-    from mpr.spec import AgentSpec, MemorySpec
 
     world = Repeated(data or None, split)
-    spec = AgentSpec(
-        world,
-        {"actor": ModelConfig(model="scripted", base_url=url)},
-        MemorySpec(f"{scratch}/memory", frozen=True),
-        Settings(learn="off", max_steps=STEPS),
-    )
+    config = Config(model="scripted", base_url=url, memory=f"{scratch}/memory")
+    context = Context.open(config, Settings(learn="off", max_steps=STEPS), environment=world)
     tasks = [Task(id=id_) for id_ in world.episodes(int(games))]
     out = Path(scratch, "run")
-    summary = Runner(Context.open(spec), tasks, workers=WORKERS).play(out)
+    summary = Runner(context, tasks, workers=WORKERS).play(out)
     sys.exit(summary.stop or None)
 
 

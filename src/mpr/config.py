@@ -109,7 +109,13 @@ class Config(_Keys):
         from mpr.memory.store.memory import RuleMemory
 
         namespace, embeddings = self.namespace or "default", open_embeddings(self.embedder)
-        return RuleMemory(self.memory, namespace=namespace, embeddings=embeddings, frozen=frozen)
+        return RuleMemory(
+            self.memory,
+            namespace=namespace,
+            embeddings=embeddings,
+            frozen=frozen,
+            database=self.conversations,
+        )
 
     def but(self, **changes: Any) -> "Config":
         """A copy with other top-level keys, as if flags had given them."""

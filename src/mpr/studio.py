@@ -33,7 +33,7 @@ from mpr.graphs.compiled import Graph
 from mpr.graphs.training import training_graph
 from mpr.models.budget import Budget
 from mpr.models.chat import open_chat
-from mpr.models.spec import MODEL_FREE
+from mpr.models.spec import is_model_free
 from mpr.models.wrapped import Model
 from mpr.nodes.chat.context import ChatContext
 from mpr.nodes.context import Context
@@ -50,6 +50,7 @@ from mpr.runs.runner import (
     training_schedule,
 )
 from mpr.settings import MAX_PLANS, Settings, configured_settings
+from mpr.studio_learning import StudioLearning
 
 PROMPT = (
     "You are the support agent of a small shop. Look an order up before you act on it. Refund "
@@ -207,7 +208,7 @@ def with_profiles(form: type[ProfileForm], profiles: Sequence[str]) -> type[Prof
 
 def open_chat_profile(config: Config, budget: Budget) -> ChatContext:
     model = config.role("actor")
-    if model is None or model.model in MODEL_FREE:
+    if model is None or is_model_free(model):
         raise InputError(NO_MODEL)
     tools: Any
     evaluator: Any = None
@@ -221,10 +222,9 @@ def open_chat_profile(config: Config, budget: Budget) -> ChatContext:
     if config.chat_evaluator:
         evaluator = imported(config.chat_evaluator)
     learner = config.role("distiller") or config.role("reflector")
-    if learner is not None and learner.model not in MODEL_FREE:
-        rule_model: Model | None = open_chat(learner, budget=budget)
-    else:
-        rule_model = learner
+    rule_model: Model | None = learner
+    if learner is not None and not is_model_free(learner):
+        rule_model = open_chat(learner, budget=budget)
     return create_agent(
         open_chat(model, budget=budget),
         tools,
@@ -234,6 +234,7 @@ def open_chat_profile(config: Config, budget: Budget) -> ChatContext:
         evaluator=evaluator,
         rule_model=rule_model,
         review=True,
+        trusted=True,  # Its one user is the operator.
         conversations=config.conversations,
     ).chat_context
 
@@ -266,8 +267,6 @@ def _studio() -> "Studio":
 
 class Studio:
     def __init__(self, config: Config) -> None:
-        from mpr.studio_learning import StudioLearning
-
         self._config = config
         self._lock = threading.RLock()
         self._opened = cache(self._open)

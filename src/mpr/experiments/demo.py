@@ -45,7 +45,9 @@ def stages(config: Config, out: Path) -> Iterator[Stage]:
     if out.exists() and not (out / STAGES).is_dir() and (out.is_file() or any(out.iterdir())):
         raise InputError(f"{out} exists and is not a demo's run. Name a new or empty folder.")
     seed, actor = config.seed or 0, getattr(config.role("actor"), "model", "")
-    config = config.but(memory=str(memory_of(out)), namespace=None, reply_cache=None)
+    config = config.but(
+        memory=str(memory_of(out)), namespace=None, conversations=None, reply_cache=None
+    )
 
     def runner(
         config: Config, settings: Settings, games: int, rounds: int | None = None, **given: Any

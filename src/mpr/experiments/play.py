@@ -162,7 +162,7 @@ class Memories:
         """The settings, with this training's memory as theirs."""
         if self._server is None:
             path = memory_path(self._out, seed, training)
-            return self._plan.config.but(memory=str(path), namespace=None)
+            return self._plan.config.but(memory=str(path), namespace=None, conversations=None)
         return self._on_server(f"seed-{seed}/{training}")
 
     def shared(self, memory: RuleMemory) -> Config:
@@ -177,7 +177,7 @@ class Memories:
         if not self._file.exists():
             write_file(self._file, f"experiment-{uuid4().hex[:12]}\n")
         namespace = f"{self._file.read_text(encoding='utf-8').strip()}/{name}"
-        return self._plan.config.but(memory=self._server, namespace=namespace)
+        return self._plan.config.but(memory=self._server, namespace=namespace, conversations=None)
 
 
 Watch = Callable[[Context], AbstractContextManager[Watcher]]

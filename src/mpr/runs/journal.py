@@ -12,10 +12,9 @@ from typing import Any, Self
 
 from filelock import FileLock, Timeout
 
-from mpr.conversations.values import dump
 from mpr.environment import Task
 from mpr.errors import InputError, StorageError
-from mpr.files import DRAFT, write, write_whole
+from mpr.files import DRAFT, write_whole
 from mpr.memory.store.snapshot import Snapshot
 from mpr.records import Episode, Json
 from mpr.rule import digest
@@ -67,19 +66,6 @@ def _packages() -> dict[str, str]:
         with suppress(PackageNotFoundError):
             packages[name] = version(name)
     return packages
-
-
-def write_run(path: Path, header: Header, rules: Json, episode: Episode) -> None:
-    """A finished run of one episode, into an empty folder that is the caller's alone.
-
-    It needs no lock and no drafts: the header comes last, and without it the folder is no run.
-    """
-    events = [rules, {"type": "episode", **row_of(episode)}, {"type": "end", "stop": ""}]
-    with _writing(path):
-        (path / EPISODES).mkdir()
-        write(episode_file(path, episode["id"]), _lines(_episode_events(episode)))
-        write(f"{path}/{EVENTS}", _lines(events))
-        write_whole(f"{path}/{HEADER}", dump(header))
 
 
 class RunJournal:
@@ -215,10 +201,6 @@ def _episode_events(episode: Episode) -> list[Json]:
     start = {"type": "start"} | {name: fields.pop(name) for name in _AT_START}
     steps = [{"type": "step", **step} for step in fields.pop("steps")]
     return [start, *steps, {"type": "end", **fields}]
-
-
-def _lines(events: Sequence[Json]) -> bytes:
-    return b"\n".join(map(dump, events)) + b"\n"
 
 
 def _differences(old: Any, new: Any, name: str = "") -> Iterator[str]:
