@@ -31,10 +31,10 @@ def test_the_learner_reads_every_turn_the_prompt_the_tools_and_whole_arguments(t
             "First.",
             CODE,
             "Step 2. <call>refund",
-            '"default": 1000',
         ):
             assert part in prompt
         assert not {"door", "bell", "prefer", "leads"} & set(prompt.replace('"', " ").split())
+    assert '"default": 1000' in shop.studied[1]
 
 
 def test_a_verdict_on_a_thread_outranks_those_on_its_turns(tmp_path):

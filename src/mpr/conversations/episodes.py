@@ -2,23 +2,14 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import cast
 
 from mpr.conversations.model import REPLY, Conversation, Event, Said, Tool, ToolCall
 from mpr.records import Episode, Seen, Try
 from mpr.syntax import Action, syntax_of
 
 
-class TurnEpisode(Episode):
-    """A recorded turn, with the whole conversation that it ends."""
-
-    conversation: Conversation
-
-
 def conversation_of(episode: Episode) -> Conversation | None:
     """None for a game."""
-    if "conversation" in episode:
-        return cast(TurnEpisode, episode)["conversation"]
     start = episode["start"]
     if "tools" not in start or "actions" in start or start.get("syntax"):
         return None
