@@ -71,7 +71,9 @@ def test_what_is_not_known_is_said_so(log):
 def test_each_command_says_what_it_read(log, memory, tmp_path):
     for command in (["show"], ["show", "--json"], ["report", "--out", tmp_path / "out.html"]):
         assert "3 conversations, 3 calls and 2 verdicts" in cli(*command, log[0]).stderr
-    assert "Read 2 conversations" in cli("show", memory, "first").stderr
+    assert "1 conversation, 4 calls and 1 verdict." in cli("show", memory, "first").stderr
+    assert "2 conversations, 4 calls and 1 verdict." in cli("show", memory).stderr
+    assert not cli("impact", memory).stderr
 
 
 def test_a_mistyped_memory_and_a_broken_line_are_reported(log, tmp_path):

@@ -76,8 +76,8 @@ def show(
     chosen, source = Filter(only, search, tool, rule or "", since, until), _open(run, flags)
     if episode is None and not rules and rule is None:
         episode = source.named
-    if episode is not None:
-        document = source.open(episode)
+    document = None if episode is None else source.open(episode)
+    if document:
         pages = _pages(document, step, prompts)
         if json:
             print_json(document.json(pages, prompts))
@@ -92,7 +92,7 @@ def show(
             print_lines([source.rules_heading(listed), *sections_text(sections, unfold)])
     else:
         _list(source, chosen, source.page_size if limit is None else limit, unfold, json)
-    _finish(source)
+    _finish(source, (document or source).read_line())
 
 
 @app.command()
@@ -149,7 +149,7 @@ def report(
     say(str(path))
     if left_out:
         note(f"Note: {left_out}")
-    _finish(source)
+    _finish(source, source.read_line())
 
 
 @app.command()
@@ -179,7 +179,7 @@ def impact(
         print_json(found.json() | {"problems": source.problems()})
     else:
         print_lines(sections_text(found.overview().sections, unfold))
-    _problems(source)
+    _finish(source)
 
 
 def _open(
@@ -246,13 +246,9 @@ def _list(source: "Source", chosen: "Filter", limit: int | None, unfold: bool, j
         note(f"Note: these are the first {len(rows):,}. Filter them, or list all with --limit 0.")
 
 
-def _finish(source: "Source") -> None:
-    if read := source.read_line():
+def _finish(source: "Source", read: str = "") -> None:
+    if read:
         note(read)
-    _problems(source)
-
-
-def _problems(source: "Source") -> None:
     problems = source.problems()
     for each in problems[:PROBLEMS_SHOWN]:
         note(f"Note: {each}")

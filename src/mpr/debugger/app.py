@@ -153,9 +153,9 @@ class View(Screen[None]):
             pane.redraw()
 
     def action_help(self) -> None:
-        screens = {"Everywhere": View, "The list": ListScreen, "Reading": Reader}
+        screens: dict[str, type[View]] = {"Everywhere": View, "The list": ListScreen}
         sections = []
-        for title, screen in (screens | {"Rules": RuleScreen}).items():
+        for title, screen in (screens | {"Reading": Reader, "Rules": RuleScreen}).items():
             lines = [
                 line(self.app.get_key_display(each), each.tooltip)
                 for each in cast(list[Binding], screen.BINDINGS)
@@ -212,7 +212,7 @@ class ListScreen(View):
     BINDINGS: ClassVar[list[BindingType]] = keys(
         ("slash", "search", "search", 'search for words, or for "a phrase" in double quotes'),
         ("f", "filter", "filter", "filter by outcome"),
-        ("F", "narrow", "tool, rule, date", "filter by tool, rule and date"),
+        ("F", "narrow", "more", "filter by tool, rule and date"),
         ("o", "overview", "overview", "totals and trends"),
         ("r", "rules", "rules", "the rules"),
         ("exclamation_mark", "problems", "", "what could not be read"),
@@ -392,8 +392,8 @@ class Reader(View):
         ("f", "fork", "fork", "fork from this step"),
         ("m", "judge(False)", "failed", "mark it failed, with a comment"),
         ("M", "judge(True)", "passed", "mark it passed"),
-        ("y", "mark(True)", "right hold", "the rule was right to hold this call or reply"),
-        ("w", "mark(False)", "wrong hold", "it was wrong to"),
+        ("y", "mark(True)", "right", "the rule was right to hold this call or reply"),
+        ("w", "mark(False)", "wrong", "it was wrong to"),
     )
 
     def __init__(
@@ -426,7 +426,10 @@ class Reader(View):
             document.title, Text.assemble(where, ending, (f" · {document.name}", STYLES["dim"]))
         )
         last = min(page + PAGES_IN_VIEW, document.end) if document.continuous else page
-        self.pane.show([part for each in range(page, last + 1) for part in document.page(each)])
+        parts = [part for each in range(page, last + 1) for part in document.page(each)]
+        if document.continuous and last < document.end:
+            parts.append(section("", [line("", "It goes on. The arrows lead there.", "dim")]))
+        self.pane.show(parts)
 
     def action_next(self, direction: int) -> None:
         troubles = (n for n in range(1, self.document.end + 1) if self.document.entry(n).label)

@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from mpr.conversations.model import RAN, REPLY, Conversation, Event, Said, ToolCall
+from mpr.conversations.model import RAN, REPLY, Conversation, Event, Said, ToolCall, calls_in
+from mpr.conversations.readers import summary_of
 from mpr.conversations.redaction import MASK
 from mpr.debugger.impact import HELD, holders
 from mpr.debugger.review import Review, call_text, mark_line, signature, when
@@ -80,6 +81,10 @@ class Chat(Document):
             for turn in self.turns
         ]
         return {**self.conversation, "verdict": self.outcome, "turns": turns}
+
+    def read_line(self) -> str:
+        calls = sum(call["name"] != REPLY for call in calls_in(self.conversation["events"]))
+        return summary_of(1, calls, sum("passed" in turn.facts for turn in self.turns))
 
     def mark(self, page: int, right: bool) -> None:
         """Say whether the rules that held the call or reply on this page were right to."""

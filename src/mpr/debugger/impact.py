@@ -5,7 +5,6 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date, timedelta
-from itertools import groupby
 from math import hypot, sqrt
 
 from mpr.conversations.model import REPLY, Conversation, Event, ToolCall
@@ -231,13 +230,15 @@ class Impact:
     def _trend(self) -> list[Json]:
         """By day or, over more than three weeks, by week from its Monday."""
         days = sorted(date.fromisoformat(day) for day in self.by_day if day)
-        weekly = bool(days) and (days[-1] - days[0]).days >= MAX_DAYS
-        trend = []
-        for start, same in groupby(days, lambda d: d - timedelta(d.weekday()) if weekly else d):
-            counts = sum((self.by_day[day.isoformat()] for day in same), Counter[str]())
-            period = {"from": start.isoformat(), "days": 7 if weekly else 1}
-            trend.append(period | _picked(counts, "turns passed failed held held_turns"))
-        return trend
+        length = 7 if days and (days[-1] - days[0]).days >= MAX_DAYS else 1
+        periods = defaultdict[date, Counter[str]](Counter)
+        for day in days:
+            periods[day - timedelta(day.weekday() % length)] += self.by_day[day.isoformat()]
+        return [
+            {"from": start.isoformat(), "days": length}
+            | _picked(counts, "turns passed failed held held_turns")
+            for start, counts in periods.items()
+        ]
 
     def _holdout(self) -> Json | None:
         """Only threads from the days on which some were held out are compared."""

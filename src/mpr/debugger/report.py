@@ -74,13 +74,14 @@ def _data(source: Source, chosen: Filter) -> Json:
     wanted: dict[str, set[int]] = {}
     for place in (place for each in places.values() for place in each):
         wanted.setdefault(place.document, set()).add(place.at)
-    documents, links = [], {}
+    documents: list[Json] = []
+    links: dict[tuple[str, int], tuple[str, int]] = {}
     for row in rows:
         try:
             document = source.open(row)
         except InputError as error:
             unreadable = line("unreadable", error, "bad")
-            page = ("", lines.number(unreadable), lines.pack([section("", [unreadable])]), [])
+            page = ("", lines.number(unreadable), lines.pack([section("", [unreadable])]), ())
             documents.append(_row(row) | {"pages": [page]})
             continue
         for id_ in {row.id, *document.aliases}:

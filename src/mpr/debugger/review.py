@@ -1,7 +1,7 @@
 """A memory's rules, tested on the open conversations, and a person's decisions on them."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Literal, NamedTuple
@@ -57,13 +57,14 @@ class Review:
 
     def __init__(self, config: Config, namespace: str, history: History, by: str | None) -> None:
         self.config, self.namespace, self.history, self.by = config, namespace, history, by
-        self.problem: str | None = None
+        self.problem: MprError | None = None
         self._tested: dict[str, TestedRule] = {}
         self._tools: dict[str, Tool] = {}
 
     @cached_property
     def snapshot(self) -> "Snapshot":
-        return self._open(frozen=True).snapshot()
+        with self.opened(frozen=True) as memory:
+            return memory.snapshot()
 
     @cached_property
     def rules(self) -> dict[str, StoredRule]:
@@ -71,7 +72,7 @@ class Review:
         try:
             return dict(self.snapshot.rules) if self.config.memory else {}
         except MprError as error:
-            self.problem = str(error)
+            self.problem = error
             return {}
 
     @cached_property
@@ -92,11 +93,8 @@ class Review:
         self._tested |= {each.id: each for each in self._test(untested, progress)}
         return [self._tested[id_] for id_ in ids]
 
-    def reread(self, tests_too: bool = False) -> None:
-        for name in ("snapshot", "rules", "marks"):
-            self.__dict__.pop(name, None)
-        if tests_too:
-            self._tested = {}
+    def forget_tests(self) -> None:
+        self._tested = {}
 
     def trial(
         self, old: "TestedRule", text: str, when: str, progress: Progress = str
@@ -115,49 +113,54 @@ class Review:
         """`old` becomes the trial, wherever it is being shown."""
         text, when = trial.rule.text, trial.rule.when or ""
         record = trial.record if trial.backtest.runs else None
-        memory = self._unchanged(old.rule, embeds=text != old.rule.text)
-        trial.rule = memory.edit(old.id, text=text, when=when, record=record, by=self.by)
+        with self._unchanged(old.rule, embeds=text != old.rule.text) as memory:
+            trial.rule = memory.edit(old.id, text=text, when=when, record=record, by=self.by)
         vars(old).update(vars(trial))
-        self.reread()
 
     def decide(self, tested: "TestedRule", ruling: Ruling) -> None:
-        memory = self._unchanged(tested.rule)
-        if ruling == "retire":
-            tested.rule = memory.retire(tested.id, by=self.by)
-        else:
-            effect = "ask" if ruling == "ask" else None
-            tested.rule = memory.approve(tested.id, effect=effect, by=self.by)
-        self.reread()
+        with self._unchanged(tested.rule) as memory:
+            if ruling == "retire":
+                tested.rule = memory.retire(tested.id, by=self.by)
+            else:
+                asks = ruling == "ask"
+                tested.rule = memory.approve(tested.id, effect="ask" if asks else None, by=self.by)
 
     def mark(self, id_: str, conversation: str, call: str, right: bool) -> Mark:
-        mark = self._open().mark(id_, conversation, call, right, by=self.by)
+        with self.opened() as memory:
+            mark = memory.mark(id_, conversation, call, right, by=self.by)
         with suppress(KeyError):
             self._tested[id_].backtest.mark(id_, mark)
-        self.reread()
         return mark
 
-    def _unchanged(self, shown: StoredRule, embeds: bool = False) -> "RuleMemory":
-        """A person decides on what they saw, and an agent may have revised the rule since."""
-        memory = self._open(embeds=embeds)
-        stated = {"text", "effect", "action", "when"}
-        if memory.get(shown.id).model_dump(include=stated) != shown.model_dump(include=stated):
-            self.reread(tests_too=True)
-            raise InputError(
-                f"{shown.id} has changed since it was shown, so nothing was done. "
-                "Go back to the list of rules, and read it again."
-            )
-        return memory
-
-    def _open(self, frozen: bool = False, embeds: bool = False) -> "RuleMemory":
-        if self.config.memory is None:
+    @contextmanager
+    def opened(self, frozen: bool = False, embeds: bool = False) -> Iterator["RuleMemory"]:
+        """Unless it is frozen, what is known of the memory is read again afterwards."""
+        if (location := self.config.memory) is None:
             raise InputError("Rules are reviewed in a memory. Name one with --memory.")
         from mpr.memory.recall.embedding import open_embeddings
         from mpr.memory.store.memory import RuleMemory
 
         embeddings = open_embeddings(self.config.embedder) if embeds else None
-        return RuleMemory(
-            self.config.memory, namespace=self.namespace, embeddings=embeddings, frozen=frozen
-        )
+        memory = RuleMemory(location, namespace=self.namespace, embeddings=embeddings, frozen=frozen)
+        try:
+            yield memory
+        finally:
+            memory.close()
+            for name in () if frozen else ("snapshot", "rules", "marks"):
+                self.__dict__.pop(name, None)
+
+    @contextmanager
+    def _unchanged(self, shown: StoredRule, embeds: bool = False) -> Iterator["RuleMemory"]:
+        """A person decides on what they saw, and an agent may have revised the rule since."""
+        stated = {"text", "effect", "action", "when"}
+        with self.opened(embeds=embeds) as memory:
+            if memory.get(shown.id).model_dump(include=stated) != shown.model_dump(include=stated):
+                self.forget_tests()
+                raise InputError(
+                    f"{shown.id} has changed since it was shown, so nothing was done. "
+                    "Go back to the list of rules, and read it again."
+                )
+            yield memory
 
     def _test(self, rules: Sequence[StoredRule], progress: Progress) -> list["TestedRule"]:
         from mpr.memory.learning.backtest import Backtest, worst_first

@@ -11,7 +11,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mpr.config import Config, ModelConfig, load_config
+from mpr.config import Config, load_config
 from mpr.conversations import search
 from mpr.conversations.model import REPLY, Conversation, calls_in, request_of, searched
 from mpr.conversations.readers import read_logs
@@ -42,6 +42,7 @@ from mpr.debugger.views import (
     verdict_of,
 )
 from mpr.errors import InputError
+from mpr.models.spec import ModelConfig
 from mpr.records import Decision, Json
 from mpr.rule import StoredRule
 from mpr.text import one_line
@@ -105,17 +106,20 @@ class ConversationsView(Source):
 
     def read_line(self) -> str:
         totals = self.totals()
-        return summary_of(totals.threads, totals.calls, totals.passed + totals.failed)
+        return summary_of(totals.threads, totals.calls, totals.verdicts)
 
     def json(self) -> Json:
         totals = self.totals()._asdict()
         return {"conversations": totals.pop("threads"), **totals, "problems": self.problems()}
 
     def problems(self) -> list[str]:
-        found, memory = [each.problem for each in list(self._reviews.values())], self.config.memory
-        if memory and self.store and not self.store.exists and not _exists(memory):
-            found = [f"There is no memory at {memory} yet."]
-        return list(dict.fromkeys(filter(None, found)))
+        memory, reviews = self.config.memory, list(self._reviews.values())
+        if memory and not _exists(memory) and not (self.store and self.store.exists):
+            return [f"There is no memory at {memory} yet."]
+        errors = [each.problem for each in reviews if each.problem]
+        if len(errors) < len(reviews):  # The memory is there, and these namespaces have no rule.
+            errors = [each for each in errors if not isinstance(each, InputError)]
+        return list(dict.fromkeys(map(str, errors)))
 
     def rules(self, first: Sequence[str] = (), progress: Progress | None = None) -> list[RuleView]:
         return list(self.review().waiting(first, progress or str))
@@ -177,7 +181,7 @@ class LogView(ConversationsView):
     ) -> None:
         super().__init__(config, store, by)
         self.path, self.name = path.resolve(), one_line(path.resolve().name)
-        self._verdicts = store and store.log_verdicts(self.namespace)
+        self._verdicts = store.log_verdicts(self.namespace) if store else None
         self._logs = read_logs(path, feedback=self._verdicts)
         self._unread, self._reading = self._logs.placed(), threading.Lock()
         self._read: list[Logged] = []
@@ -243,7 +247,7 @@ class LogView(ConversationsView):
         self._verdicts.add(chat.conversation, Given(passed, comment, who(self.by), now()))
         old = self._read_as(chat.id)
         self._read[self._read.index(old)] = _logged(old.place, self._logs.read(old.place))
-        self.review().reread(tests_too=True)
+        self.review().forget_tests()
         self.changed = True
         return []
 
@@ -358,8 +362,7 @@ class RecordedView(ConversationsView):
     ) -> list[Decision]:
         """Whoever can open the memory may change its rules anyway, so their word is trusted."""
         from mpr.guard.learner import Learner
-        from mpr.memory.recall.embedding import open_embeddings
-        from mpr.memory.store.memory import RuleMemory, who
+        from mpr.memory.store.memory import who
         from mpr.models.chat import open_chat
         from mpr.verdicts import Verdict
 
@@ -373,12 +376,11 @@ class RecordedView(ConversationsView):
                 "applies."
             )
         model = None if passed else self.teacher()
-        embeddings = open_embeddings(self.config.embedder) if model else None
-        memory = RuleMemory(self.config.memory, namespace=namespace, embeddings=embeddings)
-        learner = Learner(open_chat(model) if model else None, memory, turns)
-        verdict = Verdict(passed, comment)
-        decisions = learner.feedback(id_, verdict, thread=thread, trusted=True, by=who(self.by))
-        self.review(namespace).reread(tests_too=True)
+        with self.review(namespace).opened(embeds=model is not None) as memory:
+            learner = Learner(open_chat(model) if model else None, memory, turns)
+            verdict = Verdict(passed, comment)
+            decisions = learner.feedback(id_, verdict, thread, trusted=True, by=who(self.by))
+        self.review(namespace).forget_tests()
         self.changed, self._totals = True, None
         return decisions
 

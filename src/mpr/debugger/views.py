@@ -230,6 +230,10 @@ class Document(ABC):
     def heading(self, page: int) -> str:
         return ""
 
+    def read_line(self) -> str:
+        """How much was read."""
+        return ""
+
     def prompts(self, page: int) -> list[Section]:
         return []
 

@@ -24,7 +24,7 @@ from mpr.debugger.views import Progress, Section, visible
 from mpr.errors import MprError
 
 T = TypeVar("T")
-Say = Callable[[str], object]
+Say = Callable[[str], None]
 STYLES = {
     "": "",
     "dim": "#9aa3b2",
