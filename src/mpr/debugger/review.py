@@ -141,7 +141,9 @@ class Review:
         from mpr.memory.store.memory import RuleMemory
 
         embeddings = open_embeddings(self.config.embedder) if embeds else None
-        memory = RuleMemory(location, namespace=self.namespace, embeddings=embeddings, frozen=frozen)
+        memory = RuleMemory(
+            location, namespace=self.namespace, embeddings=embeddings, frozen=frozen
+        )
         try:
             yield memory
         finally:

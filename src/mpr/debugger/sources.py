@@ -42,7 +42,7 @@ from mpr.debugger.views import (
     verdict_of,
 )
 from mpr.errors import InputError
-from mpr.models.spec import ModelConfig
+from mpr.models.spec import MODEL_FREE, ModelConfig
 from mpr.records import Decision, Json
 from mpr.rule import StoredRule
 from mpr.text import one_line
@@ -216,7 +216,8 @@ class LogView(ConversationsView):
         entries = list(self._entries())
         verdicts = Counter(each.row.outcome for each in entries)
         sizes = (len(entries), len(entries), sum(each.calls for each in entries))
-        return search.Totals(*sizes, verdicts["passed"], verdicts["failed"], verdicts["unjudged"])
+        passed, failed = verdicts["passed"], verdicts["failed"]
+        return search.Totals(*sizes, passed, failed, verdicts["unjudged"], passed + failed)
 
     def read_line(self) -> str:
         self.totals()
@@ -345,10 +346,8 @@ class RecordedView(ConversationsView):
         return (thread for _, thread in groupby(turns, lambda turn: turn["task"]))
 
     def teacher(self) -> ModelConfig | None:
-        from mpr.models.lexical import CHOOSERS
-
         model = self.config.role("distiller") or self.config.role("reflector")
-        return None if model is None or model.model in CHOOSERS else model
+        return None if model is None or model.model in MODEL_FREE else model
 
     def judge(
         self, chat: Chat, passed: bool, comment: str, turn: search.Turn | None = None
