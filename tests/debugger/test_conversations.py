@@ -9,6 +9,7 @@ from debugged import SHOWN, cli, files_in, logged, served
 from fake_embeddings import WordEmbeddings
 from middleware_shop import LIMIT, lesson
 from places import ROOT
+from postgres import PASSWORD, shared_server
 from scripted import ScriptedServer
 
 from mpr.conversations.store import address_of, store_for
@@ -131,6 +132,22 @@ def test_every_name_of_the_turns_opens_them_and_nothing_changes(memory):
         store.folder, "--rule", "r" + show(memory, "first").split("refused r")[1][:6]
     )
     assert "0 rules to decide on" in show(memory, "--rules") and files_in(memory.parent) == before
+
+
+def test_turns_in_postgresql_are_read_marked_and_reported_without_its_password(tmp_path):
+    memory = served(tmp_path, url := shared_server().new_database())
+    assert list(rows(url, "--search", '"gift card"')) == ["second"]
+    chat = open_conversations(url, {"memory": str(memory)}).open("chat-7")
+    chat.mark(chat.page_of(1), right=False)
+    cli("feedback", "first", "--memory", memory, "--conversations", url, "--failed")
+    found = json.loads(cli("impact", memory, "--conversations", url, "--json").stdout)
+    assert (found["turns"], found["failed"], len(found["marked_wrong"])) == (3, 1, 1)
+    cli("report", url, "--out", tmp_path / "out.html")
+    assert PASSWORD not in (tmp_path / "out.html").read_text()
+
+
+def test_a_mistyped_namespace_is_reported(memory):
+    assert "These have: acme, default." in cli("impact", memory, "--namespace", "acne").stderr
 
 
 def test_an_agent_with_tools_has_no_episodes_to_win_or_lose(memory, log):

@@ -57,7 +57,8 @@ def test_the_whole_job_from_a_real_log_to_a_stopped_agent(shared, tmp_path):
         assert user.app.screen.rule.record.passed_stopped < marked.passed_stopped
         assert cancel("economy") == "Cancelled."
         assert "will refuse the calls" in await user.press("a")
-        assert "0 rules to decide on" in await user.press("enter", "escape")
+        assert "approved ·" in await user.press("enter")
+        assert "0 rules to decide on" in await user.press("escape")
 
     with subprocess.Popen(command, **pipes) as agent:
         review(log, script, size=(80, 24), memory=str(memory))

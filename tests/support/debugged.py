@@ -138,10 +138,10 @@ def called(name, args=None, status="ok", rule=None, facts=None, **fields):
     return call | fields
 
 
-def served(folder):
+def served(folder, database=None):
     """A memory and its recorded turns: a thread of two with a held call and a held reply, and a
     turn in another namespace. Gives the memory's folder."""
-    memory = RuleMemory(folder / "memory", embeddings=WordEmbeddings())
+    memory = RuleMemory(folder / "memory", embeddings=WordEmbeddings(), database=database)
     limit, advice = memory.add(LIMIT).id, memory.add(Rule(text="Refund only once.")).id
     first = [
         said("user", "Refund my order."),
@@ -156,7 +156,7 @@ def served(folder):
         called("(reply)", {"text": "It is all refunded."}, rule="r0123abcd"),
         said("agent", "Noted."),
     ]
-    store, thread = store_for(folder / "memory"), {"task": "t", "thread": "chat-7"}
+    store, thread = store_for(folder / "memory", database), {"task": "t", "thread": "chat-7"}
     store.save("default", {"id": "first", "events": first, "recalled": [advice], **thread})
     verdict = {"passed": True, "judged_by": "model", "judged_from": len(first)}
     store.save("default", {"id": "second", "events": first + second, **verdict, **thread}, "first")

@@ -142,7 +142,11 @@ class Review:
 
         embeddings = open_embeddings(self.config.embedder) if embeds else None
         memory = RuleMemory(
-            location, namespace=self.namespace, embeddings=embeddings, frozen=frozen
+            location,
+            namespace=self.namespace,
+            embeddings=embeddings,
+            frozen=frozen,
+            database=self.config.conversations,
         )
         try:
             yield memory

@@ -29,7 +29,7 @@ from mpr.conversations.store import (
 )
 from mpr.debugger.chats import Chat
 from mpr.debugger.impact import HELD, Impact
-from mpr.debugger.review import Review, when
+from mpr.debugger.review import Review, TestedRule, when
 from mpr.debugger.views import (
     Filter,
     Overview,
@@ -125,7 +125,7 @@ class ConversationsView(Source):
         return list(self.review().waiting(first, progress or str))
 
     def rules_heading(self, rules: Sequence[RuleView]) -> str:
-        left = sum(not self.review().rules[each.id].approved for each in rules)
+        left = sum(isinstance(each, TestedRule) and not each.rule.approved for each in rules)
         where = "" if self.namespace == "default" else f" in {one_line(self.namespace)}"
         return f"{count(left, 'rule')} to decide on{where}. They stop: ✗ failed, ✓ passed."
 
@@ -332,6 +332,12 @@ class RecordedView(ConversationsView):
     def tools(self) -> list[str]:
         return [name for name in search.tool_names(self.turns, self.within) if name != REPLY]
 
+    def problems(self) -> list[str]:
+        if self.within and self.within not in (known := self.turns.namespaces()) and known:
+            others = one_line(", ".join(known), 200)
+            return [f"The namespace {self.within!r} has no recorded turn. These have: {others}."]
+        return super().problems()
+
     def rules_heading(self, rules: Sequence[RuleView]) -> str:
         sampled = " They are tested on the newest turns." if self._is_long(self.namespace) else ""
         return super().rules_heading(rules) + sampled
@@ -408,6 +414,9 @@ def open_conversations(
         config, text, located = load_config({**flags, "memory": text}), "", None
     elif folder and folder.name.endswith(SUFFIX) and not flags.get("memory"):
         config = load_config({**flags, "memory": str(folder).removesuffix(SUFFIX)})
+    if located:  # The memory's marks and evidence may be in that database too.
+        where = str(folder or located.store.engine.url.render_as_string(hide_password=False))
+        config = config.model_copy(update={"conversations": where})
     store = store_for(config.memory, config.conversations)
     if located:
         if located.namespace and flags.get("namespace") not in (None, located.namespace):
