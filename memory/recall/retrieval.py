@@ -5,10 +5,10 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
 
 from mpr.conversations.model import ToolCall
+from mpr.conversations.results import result_value
 from mpr.memory.recall.embedding import Vector
 from mpr.memory.recall.index import ANYTHING
 from mpr.memory.rules.facts import Trail
-from mpr.memory.rules.past import parsed
 from mpr.memory.store.snapshot import Snapshot
 from mpr.records import Hit, Recall, Seen, Shown
 from mpr.rule import StoredRule
@@ -57,7 +57,7 @@ def call_query(request: str, last: ToolCall | None) -> str:
     """
     views = [_first(request, 40)]
     if last is not None:
-        result = parsed((last["result"] or "")[:MAX_PARSED])
+        result = result_value((last["result"] or "")[:MAX_PARSED])
         record = result[0] if isinstance(result, list) and result else result
         gist = " ".join(record) if isinstance(record, dict) else _IDS.sub("", str(record)[:2000])
         call = _first(" ".join([last["name"], *last["args"]]), 8)

@@ -96,12 +96,15 @@ class Held:
 
 
 class Database:
-    """A SQLite file, a PostgreSQL URL, or None for this process. The first write creates it."""
+    """A SQLite file, a PostgreSQL URL, or None for this process. The first write creates it.
+
+    It holds no customer's words, and whoever may read a memory's rules may read their counts.
+    """
 
     def __init__(self, location: str | Path | None, read_only: bool = False) -> None:
         self.remote = location is not None and sql.is_url(location)
         self._file = None if location is None or self.remote else Path(location)
-        self._engine = sql.engine_for(location, read_only)
+        self._engine = sql.engine_for(location, read_only=read_only, private=False)
         self._inode: tuple[int, int] | None = None
         self._has_tables = False
         self.after_fork()
@@ -305,7 +308,7 @@ def _summarise(db: sa.Connection, generation: str, serial: int, items: Items) ->
     """Whether anything changed."""
     c, rows = SUMMARIES.c, []
     for kind, new in items.items():
-        old = {}
+        old: dict[str, Any] = {}
         for page in _pages({key for key, _ in new}):
             wanted = c.generation == generation, c.kind == kind, c.key.in_(page)
             found = db.execute(sa.select(c.key, c.value).where(*wanted))

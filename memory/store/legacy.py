@@ -69,7 +69,7 @@ class Log:
         return {("old", kind): Summary("0", merged(kind, each)) for kind, each in items.items()}
 
     def add(self, record: dict[str, Any], number: int, at: str) -> None:
-        dumps, new = record["revisions"], {}
+        dumps, new = record["revisions"], dict[int, StoredRule]()
         for dump, more in zip(dumps, record.get("annotations", [{}] * len(dumps)), strict=True):
             rule = StoredRule.model_validate(dump | more)
             if (hashed := revision_hash(rule)) not in self._known:
@@ -120,7 +120,7 @@ def read_log(log: "Collection", location: str) -> Log:
 
 def read_vectors(texts: "Collection | None", log: Log, location: str) -> dict[str, Vector]:
     wanted = {digest(text): text for each in log.revisions for text in each.rule.embedded}
-    ids, vectors = list(wanted), {}
+    ids, vectors = list(wanted), dict[str, Vector]()
     for start in range(0, len(ids), _PAGE):
         if texts is not None:
             found: Any = texts.get(ids[start : start + _PAGE], include=["embeddings"])

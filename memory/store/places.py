@@ -13,7 +13,7 @@ import uuid
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import cache, partial
 from multiprocessing import connection, spawn
 from pathlib import Path
 from typing import Any, TypeVar
@@ -242,7 +242,7 @@ def _open(path: Path, work: Work[T]) -> T:
 
     # A first opening from several threads at once can raise.
     with _helper.opening:
-        api: Any = chromadb.PersistentClient(path, _settings("rust.RustBindingsAPI"))
+        api: Any = chromadb.PersistentClient(path, _settings("rust.RustBindingsAPI").model_copy())
     try:
         with api:
             return work(Client(api))
@@ -450,7 +450,7 @@ class Server:
                 parts = urlsplit(self.url)
                 secure = parts.scheme == "https"
                 port = parts.port or (443 if secure else 80)
-                settings = _settings("fastapi.FastAPI")
+                settings = _settings("fastapi.FastAPI").model_copy()
                 api: Any = chromadb.HttpClient(self.url, port, secure, headers, settings)
                 # Chroma has no public way to set a time-out, or to close its sockets.
                 api._server._session.timeout = REQUEST_SECONDS
@@ -493,8 +493,12 @@ def _free(api: Any) -> None:
         del table[key]
 
 
+@cache
 def _settings(api: str) -> Any:
-    """Spelled out, since Chroma would otherwise take them from a host's variables and .env."""
+    """Spelled out, since Chroma would otherwise take them from a host's variables and .env.
+
+    Making them takes as long as a write. A client changes the ones that it is given, so copy them.
+    """
     from chromadb.config import Settings
 
     return Settings(

@@ -35,12 +35,14 @@ def is_url(location: str | Path) -> bool:
     return bool(found) and len(scheme) > 1 and scheme.replace("+", "").isalnum()
 
 
-def engine_for(location: str | Path | None, read_only: bool = False) -> sa.Engine:
-    """The engine of a SQLite file or a PostgreSQL URL. Nothing is opened or made until it is used.
+def engine_for(
+    location: str | Path | None, *, read_only: bool = False, private: bool = True
+) -> sa.Engine:
+    """The engine of a SQLite file, a PostgreSQL URL, or for None a database in this process.
 
-    A new file, and a new folder for it, are readable by their owner alone. Forked children may use
-    the engine. Change data inside `writing`, and read it inside `reading`. None is a database in
-    this process. With `read_only`, a file's folder is left as it is, and need not be writable.
+    Nothing is opened or made until it is used, which forked children may do too. Change data
+    inside `writing`, and read it inside `reading`. A new file that is `private` is readable by its
+    owner alone. With `read_only`, a file's folder is left as it is, and need not be writable.
     """
     if location is None:
         # The one connection is the database, so it is never closed.
@@ -53,7 +55,9 @@ def engine_for(location: str | Path | None, read_only: bool = False) -> sa.Engin
         engine = _sqlite(path, partial(_connect_to_read, path), poolclass=sa.NullPool)
     else:
         path = Path(location).expanduser().absolute()
-        engine = _sqlite(path, partial(_connect, path), max_overflow=-1)
+        engine = _sqlite(
+            path, partial(_connect, path, 0o600 if private else 0o666), max_overflow=-1
+        )
     _engines.add(engine)
     return engine
 
@@ -149,14 +153,14 @@ def _is_locked(error: BaseException) -> bool:
     wait=wait_random(0.005, 0.05),
     reraise=True,
 )
-def _connect(path: Path) -> sqlite3.Connection:
+def _connect(path: Path, mode: int) -> sqlite3.Connection:
     try:
         # Closing any descriptor of a file drops this process's locks on it, so only a new file is
         # opened here, by one thread at a time. SQLite gives its other files this one's mode.
         with _idle:
             if not path.exists():
                 path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-                os.close(os.open(path, os.O_CREAT | os.O_WRONLY, 0o600))
+                os.close(os.open(path, os.O_CREAT | os.O_WRONLY, mode))
     except OSError as error:
         raise sqlite3.OperationalError(error.strerror) from error
     connection = sqlite3.connect(path, BUSY_SECONDS, isolation_level=None, check_same_thread=False)

@@ -151,3 +151,15 @@ def test_the_format_2_sample_has_all_its_fields(tmp_path):
     [rule] = snapshot.executable
     assert (rule.effect, rule.by, rule.wins, rule.record.failed_stopped) == ("ask", "sample", 1, 3)
     assert (len(rule.blocks), len(rule.allows), len(snapshot.marks(rule.id))) == (1, 2, 1)
+
+
+def test_the_format_3_sample_opens_whole_and_takes_writes(tmp_path):
+    snapshot = memory_at(unpacked(3, tmp_path), frozen=True).snapshot()
+    several, reply = sorted(snapshot.executable, key=lambda rule: -len(rule.actions))
+    assert snapshot.version == "39b5558e6705bb9f" and list(snapshot.tools) == ["refund"]
+    assert (several.actions, reply.action) == (("refund", "cancel"), "(reply)") and several.passage
+    assert [rule.threads for rule in snapshot.rules.values() if rule.threads] == [("t1",)]
+    assert (len(snapshot.evidence(several.id)), len(snapshot.marks(several.id))) == (2, 1)
+    memory = memory_at(tmp_path)
+    memory.note([(several.id, played("later"))])
+    assert (memory.retire(several.id).wins, memory.get(several.id).losses) == (2, 1)
