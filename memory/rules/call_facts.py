@@ -12,7 +12,7 @@ from functools import cached_property
 from itertools import takewhile
 from typing import Any
 
-from mpr.conversations.model import REPLY, Conversation, Event, Said, Tool, ToolCall
+from mpr.conversations.model import REPLY, UNKNOWN_TOOL, Conversation, Event, Said, Tool, ToolCall
 from mpr.conversations.values import dump
 from mpr.memory.rules.cel import UNRECORDED, Lazy, Unknown, Unseen, in_part
 from mpr.memory.rules.lookups import Entry, handled, record_of, sources_of
@@ -22,7 +22,6 @@ from mpr.text import mentions, words_of
 
 KEPT_CHARS = 1_000_000
 """Rules see a conversation's newest results, up to this many characters in all."""
-UNKNOWN_TOOL = "(unknown)"
 OUT_OF_SIGHT = "(out of sight)"
 """The `message` of a cut `Said` that stands for all of a speaker's messages, however many."""
 
@@ -40,16 +39,20 @@ _NO_CONTEXT = Unknown("`context` is missing.", "context", UNRECORDED)
 class Past(list[Entry]):
     """Earlier events, also sorted by kind. Do not change it."""
 
-    def __init__(self, entries: Iterable[Entry] = (), earlier: "Past | None" = None) -> None:
-        super().__init__((*earlier, *entries) if earlier else entries)
-
     @cached_property
     def worked(self) -> list[Entry]:
         return [entry for entry in self if entry.worked]
 
     @cached_property
     def kept(self) -> set[Entry]:
-        return kept(self)
+        """The calls whose results are within the cap. One that is over it alone is never kept."""
+        found, room = set(), KEPT_CHARS
+        for entry in reversed(self):
+            if entry.call and entry.text is not None and len(entry.text) <= KEPT_CHARS:
+                if (room := room - len(entry.text)) < 0:
+                    break
+                found.add(entry)
+        return found
 
     def said(self, by: str) -> list[Entry]:
         return [entry for entry in self if entry.by == by]
@@ -74,17 +77,6 @@ class _Running(Entry):
 
     def __init__(self, call: ToolCall) -> None:
         super().__init__({**call, "status": "ok", "result": None})
-
-
-def kept(past: Sequence[Entry]) -> set[Entry]:
-    """The calls whose results are within the cap. One that is over it alone is never kept."""
-    found, room = set(), KEPT_CHARS
-    for entry in reversed(past):
-        if entry.call and entry.text is not None and len(entry.text) <= KEPT_CHARS:
-            if (room := room - len(entry.text)) < 0:
-                break
-            found.add(entry)
-    return found
 
 
 class CallFacts:

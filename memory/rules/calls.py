@@ -12,7 +12,7 @@ from mpr.memory.rules.power import ON_REAL_TOOLS, policy_for
 from mpr.memory.rules.vocabulary import Vocabulary, check_rule
 from mpr.rule import StoredRule
 
-__all__ = ["CallGuard", "CallRules", "Hold", "reply_call"]
+__all__ = ["CallRules", "Hold", "reply_call"]
 
 # The facts that no other call of the same message can change. `context` is not among them, since
 # it may be a look-up in what those calls write to.
@@ -57,10 +57,8 @@ class CallRules:
         tools: Mapping[str, Tool] | None = None,
         partial: bool = False,
     ) -> Hold | None:
-        return self._hold(CallFacts.of(call, events, tools, partial), may_challenge)
-
-    def _hold(self, facts: CallFacts, may_challenge: bool) -> Hold | None:
         """A person is asked last, so never about a call that the model would have taken back."""
+        facts = CallFacts.of(call, events, tools, partial)
         if forbidden := list(_blocks(self._forbids, facts)):
             return Hold("forbid", forbidden)
         lessons = list(_blocks(self._advisory, facts)) if self._challenge and may_challenge else []
@@ -113,20 +111,6 @@ class CallRules:
             except InputError as error:
                 found.append((rule, str(error)))
         return found
-
-
-class CallGuard:
-    """`CallRules`, for callers that make the facts themselves."""
-
-    def __init__(self, rules: Iterable[StoredRule], challenge: bool = False) -> None:
-        self._rules = CallRules(rules, challenge)
-        self.rules, self.running_now = self._rules.rules, self._rules.running_now
-
-    def hold(self, facts: CallFacts, may_challenge: bool = True) -> Hold | None:
-        return self._rules._hold(facts, may_challenge)
-
-    def shadow(self, facts: CallFacts) -> list[Block]:
-        return list(_blocks(self._rules._advisory, facts))
 
 
 def _blocks(rules: Iterable[StoredRule], facts: CallFacts) -> Iterator[Block]:

@@ -7,7 +7,7 @@ from typing import Any
 import typer
 from typer.core import TyperGroup
 
-from mpr.cli import doctor, experiment, feedback, learn, play, rules, view
+from mpr.cli import doctor, experiment, feedback, learn, play, proxy, rules, view
 from mpr.cli.output import note
 from mpr.errors import InputError, MprError
 
@@ -40,6 +40,7 @@ app = typer.Typer(
 app.add_typer(learn.app)
 app.add_typer(rules.app, name="rules")
 app.command()(feedback.feedback)
+app.command()(proxy.proxy)
 app.add_typer(view.app)
 app.command()(doctor.doctor)
 app.command()(play.demo)
