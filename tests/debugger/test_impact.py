@@ -5,9 +5,11 @@ from collections import Counter
 
 import pytest
 from debugged import HOSTILE, awaiting, called, cli, said, served, trained
+from fake_embeddings import WordEmbeddings
 from middleware_shop import LIMIT, forbid
+from scripted import ScriptedModel
 
-from mpr import RuleMemory
+from mpr import Guard, RuleMemory
 from mpr.debugger.impact import Impact, difference, pass_rate
 from mpr.debugger.views import sections_text
 from mpr.errors import InputError
@@ -91,6 +93,32 @@ def test_it_reports_what_happened_and_not_what_todays_rules_would_do(tmp_path):
     text = cli("impact", memory).stdout
     assert "1 call and 1 reply, in 2 turns" in text and "\x1b" not in text
     assert json.loads(cli("impact", memory, "--since", "2999-01-01", "--json").stdout)["turns"] == 0
+
+
+def test_it_agrees_with_what_a_guard_did(tmp_path):
+    memory, embeddings = tmp_path / "memory", WordEmbeddings()
+    guard = Guard(ScriptedModel(reply=str), memory, embeddings=embeddings, holdout=0.5)
+    verified = guard.memory().add(forbid("!('verify' in done)")).id
+    claim = "action.args.text.contains('Refunded') && !('refund' in done)"
+    honest = guard.memory().add(forbid(claim, "(reply)")).id
+    held_out = 0
+    for number in range(8):
+        with guard.turn("Refund it.", thread=f"thread-{number}") as turn:
+            assert turn.check("refund", {"amount": 5}) and turn.reply("Refunded.")
+            for name in ("verify", "refund") if number < 3 else ():
+                assert turn.check(name, {"amount": 5}) is None
+                turn.done("Done.")
+            assert turn.reply("Refunded." if number < 3 else "I cannot.") is None
+        guard.feedback(turn.id, passed=True)
+        held_out += turn.held_out
+    found = json.loads(cli("impact", memory, "--json").stdout)
+    assert [found[name] for name in ("turns", "held", "held_replies", "passed")] == [8, 16, 8, 8]
+    assert {rule["id"]: +Counter(rule["next"]) for rule in found["rules"]} == {
+        verified: {"met": 3, "gave_up": 5},
+        honest: {"met": 3, "changed": 5},
+    }
+    assert found["holdout"]["held_out"]["threads"] == held_out > 0
+    assert "held reply    Refunded." in cli("show", memory, "thread-7").stdout
 
 
 def test_a_run_is_no_memory(tmp_path):
