@@ -1,241 +1,501 @@
-"""The clauses that a mined rule is made of: each is a small condition, with its wording."""
+"""The clauses that a mined rule is made of: each a small condition, its wording, and the calls
+that it holds for."""
 
-import json
+import math
+import operator
 import re
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime, timedelta
 from itertools import combinations, permutations
+from typing import Any
 
-from mpr.memory.mining.logs import survey
-from mpr.memory.mining.logs.survey import Call, Field
+import numpy as np
+
+from mpr.memory.mining.logs.columns import (
+    MIN_CALLS,
+    MIN_TASKS,
+    Call,
+    Column,
+    Columns,
+    Flags,
+    Loop,
+    Numbers,
+    has,
+    quoted,
+    select,
+)
+from mpr.memory.rules.cel import condition
 
 PRICES = {
     "made up": 0.0,
     "repeat": 0.0,
+    "follow-up": 1.0,
+    "time": 1.0,
     "source": 1.5,
     "skipped": 1.5,
     "again": 1.5,
-    "time": 1.0,
     "comparison": 2.0,
+    "word": 2.0,
+    "claim": 2.5,
     "form": 2.5,
     "left out": 2.5,
-    "choice": 3.0,
-    "limit": 3.0,
-    "word": 2.0,
+    "unasked": 2.5,
+    "choice": 2.0,
+    "limit": 2.0,
 }
 """The evidence that each kind of clause must bring, as a log of odds. Kinds that are free to
 pick a value fit accidents more easily."""
-FREE = ("choice", "limit", "word", "left out")
-"""Kinds that could describe a task instead of a mistake, so several tasks must bear them out."""
+DESCRIBING = ("choice", "limit", "comparison", "word", "left out")
+"""Kinds that could describe a task instead of a mistake."""
+MAX_COMPARED = 20
+MAX_WORDS = 60
+FAR_FETCHED = 2.5
+"""The further price of arithmetic in a clause."""
+
+_USUAL = (12, 14, 18, 21, 24, 28, 48, 72, 120, 180, 365, 730)
+_SHARES = {0.1: "a tenth of", 0.2: "a fifth of", 0.25: "a quarter of", 0.5: "half of", 2: "twice"}
+_ORDER = {
+    ">": (operator.gt, "over"),
+    "<": (operator.lt, "under"),
+    ">=": (operator.ge, "at least"),
+    "<=": (operator.le, "at most"),
+}
+_LETTERS = re.compile(r"[^\W\d_]+")
 
 
 @dataclass(frozen=True)
 class Clause:
     kind: str
-    tests: tuple[str, ...]
-    """CEL, to be joined by `&&`. The last is the test, and those before it guard it."""
+    guards: tuple[str, ...]
+    test: str
     says: str
     """Completes "Do not call this tool when ..."."""
+    hits: Flags
+    """The calls that it blocks, with its guards: those for which it is true or unknown."""
     advice: str = ""
-    """What to do instead. A clause with none can only narrow another."""
+    """What to do instead, where the clause itself shows that."""
+    price: float = 0.0
+    about: str = ""
+    """Clauses that differ only in a value share it."""
 
 
-def clauses_for(tool: str, calls: Sequence[Call]) -> Iterator[Clause]:
-    arguments = survey.arguments(calls)
-    dated = all("now" in call.scene.facts for call in calls)
-    yield from _order(tool, survey.earlier_tools(calls))
-    yield from _pairs(arguments)
-    for argument in arguments:
-        path, name = f"action.args.{argument.name}", f"`{argument.name}`"
-        given = (f"has({path})",)
-        yield Clause("left out", (f"!has({path})",), f"{name} is left out", f"Give {name}.")
-        yield from _sources(argument)
-        yield from _unasked(argument)
-        yield from _forms(argument, given, path, name)
-        yield from _values(argument, given, path, name, dated, f"Use {{}} {name}, or do without.")
-        if not argument.choices and not argument.is_time:
-            yield from _record(
-                argument, survey.record_fields(calls, argument.name), arguments, dated
-            )
-    for word in survey.request_words(calls):
-        test = f"{_quoted(word)} in words"
-        yield Clause("word", (test,), f'the request says "{word}"')
-        yield Clause("word", (f"!({test})",), f'the request does not say "{word}"')
+@dataclass(frozen=True)
+class Measure:
+    """A column as numbers. NaN is a value that is there and is no number."""
+
+    column: Column
+    path: str
+    name: str
+    numbers: Numbers
+
+    @classmethod
+    def of(cls, column: Column, path: str, name: str, values: Iterable[Any]) -> "Measure":
+        return cls(column, path, name, np.array(list(map(_number, values)), dtype=np.float64))
 
 
-def _order(tool: str, earlier: Sequence[str]) -> Iterator[Clause]:
-    once = "Use the result that you have, and go on."
-    yield Clause("repeat", ("action.repeats > 0",), "you have already made this very call", once)
-    same = "you have already called it on the same thing"
-    yield Clause("again", ("action.name in action.handled",), same, once)
-    yield Clause("again", ("action.name in done",), "you have already called it", once)
-    first = "Look up what the call needs first."
-    yield Clause("skipped", ("size(done) == 0",), "you have looked nothing up", first)
-    for other in earlier:
+def call_clauses(tool: str, columns: Columns) -> Iterator[Clause]:
+    yield from _order(tool, columns)
+    for argument in columns.all:
+        if argument.is_argument:
+            yield from _sources(argument, columns)
+            yield from _forms(argument, columns)
+    yield from value_clauses(columns, _totals(tool, columns))
+    for word in _request_words(columns):
+        test = f"{quoted(word)} in words"
+        said = _of_facts(columns, "word", test, f'the request says "{word}"')
+        yield said
+        yield Clause("word", (), f"!({test})", f'the request does not say "{word}"', ~said.hits)
+
+
+def value_clauses(columns: Columns, totals: Iterable[Measure] = ()) -> Iterator[Clause]:
+    """Tests of each column against constants, and against other columns."""
+    amounts, times = list(totals), []
+    for column in columns.all:
+        yield from _absence(column, columns)
+        yield from _choices(column)
+        if column.kind == "time":
+            times.append(_measure(columns, column, "timestamp({})", "{}"))
+            yield from _times(times[-1], columns)
+        elif column.kind == "number":
+            amounts.append(Measure.of(column, column.path, column.name, column.values))
+        elif column.kind == "numeral":
+            amounts.append(_measure(columns, column, "double({})", "{}"))
+        elif column.kind == "list":
+            amounts.append(_measure(columns, column, "size({})", "the length of {}"))
+    for amount in amounts:
+        yield from _limits(amount)
+    yield from _amount_pairs([each for each in amounts if not each.column.loop][:MAX_COMPARED])
+    yield from _time_pairs([each for each in times if not each.column.loop][:MAX_COMPARED])
+    yield from _equal_pairs([each for each in columns.all if not each.loop])
+
+
+def follow_up_clause(columns: Columns, tool: str, follow_up: str) -> Clause:
+    test, says = f"!({quoted(follow_up)} in done)", f"you have not called `{follow_up}`"
+    advice = f"After `{tool}`, call `{follow_up}` before you answer"
+    return _of_facts(columns, "follow-up", test, says, advice)
+
+
+def claim_clause(replies: Sequence[Call], tool: str, word: str) -> Clause:
+    test = rf"action.args.text.matches(r'(?i)\b{word}\b')"
+    hits = np.array([condition(test).evaluate(each.facts.facts) is not False for each in replies])
+    advice = f'Do not say "{word}" unless `{tool}` has worked'
+    return Clause("claim", (), test, f'you say "{word}"', hits, advice)
+
+
+def priced(clauses: Iterable[Clause]) -> list[Clause]:
+    """The distinct clauses, at their whole prices. Of those that block the same calls, the plainest
+    stands for all. The more of a kind are tried, the better the best of them looks by chance."""
+    distinct: dict[bytes, Clause] = {}
+    for clause in sorted(clauses, key=lambda each: PRICES[each.kind] + each.price):
+        if clause.hits.any() and not clause.hits.all():
+            distinct.setdefault(clause.hits.tobytes(), clause)
+    tried: dict[str, float] = defaultdict(float)
+    for clause in distinct.values():
+        tried[clause.kind] += math.exp(-clause.price)
+    base = {kind: PRICES[kind] + math.log(max(1.0, count)) for kind, count in tried.items()}
+    return [replace(each, price=each.price + base[each.kind]) for each in distinct.values()]
+
+
+# What the agent did and did not do
+
+
+def _of_facts(
+    columns: Columns,
+    kind: str,
+    test: str,
+    says: str,
+    advice: str = "",
+    given: Column | None = None,
+) -> Clause:
+    hits = np.array([value is not False for value in columns.read(test, "").values])
+    if given is None:
+        return Clause(kind, (), test, says, hits, advice)
+    return Clause(kind, given.guards, test, says, hits & given.present, advice)
+
+
+def _order(tool: str, columns: Columns) -> Iterator[Clause]:
+    once, limit = "Use the result that you have, and go on.", "Tell the user that is the limit."
+    forms = [
+        ("repeat", "action.repeats > 0", "you have already made this very call", once),
+        ("again", f"{quoted(tool)} in done", "you have already called it", limit),
+        ("again", "action.name in action.handled", "you have called it on the same thing", once),
+        ("skipped", "size(done) == 0", "you have looked nothing up", "Look up what it needs."),
+    ]
+    for count in (2, 3, 4, 5):
+        test = f"size(done.filter(d, d == {quoted(tool)})) >= {count}"
+        forms.append(("again", test, f"you have already called it {count} times", limit))
+    for other in columns.earlier_tools:
         if other != tool:
-            name, first = _quoted(other), f"Call `{other}` first."
-            yield Clause(
-                "skipped", (f"!({name} in done)",), f"you have not called `{other}`", first
-            )
-            says = f"you have not called `{other}` on the same thing"
-            yield Clause("skipped", (f"!({name} in action.handled)",), says, first)
+            name, first = quoted(other), f"Call `{other}` first."
+            says = f"you have not called `{other}`"
+            forms += [
+                ("skipped", f"!({name} in done)", says, first),
+                ("skipped", f"!({name} in action.handled)", f"{says} on the same thing", first),
+                ("choice", f"{name} in done", f"you have called `{other}`", ""),
+            ]
+    return (_of_facts(columns, *form) for form in forms)
 
 
-def _sources(argument: Field) -> Iterator[Clause]:
-    name, sources = f"`{argument.name}`", f"action.sources.{argument.name}"
-
-    def clause(kind: str, test: str, says: str, advice: str) -> Clause:
+def _sources(argument: Column, columns: Columns) -> Iterator[Clause]:
+    name, sources = argument.name, select("action.sources", argument.field)
+    unsaid = f"!('user' in {sources})"
+    guess = f"Do not guess {name}: look it up with a tool, or take it from the request."
+    neither = f"{name} comes from neither the user nor a tool's result"
+    unread = f"you have not read the record of this {name}"
+    forms = [
+        ("made up", f"size({sources}) == 0", neither, guess),
+        ("source", f"!('tool' in {sources})", f"no result has shown this {name}", "Look it up."),
+        ("source", unsaid, f"the user did not give this {name}", "Use the user's own words."),
+        ("source", f"!({has('action.about', argument.field)})", unread, "Read it first."),
+    ]
+    if argument.kind == "choice":
         # One of a few fixed words is no guess, even if only the tool's description has it.
-        kind = "choice" if argument.choices else kind
-        return Clause(kind, (f"has(action.args.{argument.name})", test), says, advice)
-
-    says = f"{name} comes from neither the user nor a tool's result"
-    advice = f"Do not guess {name}: look it up with a tool, or take it from the request."
-    yield clause("made up", f"size({sources}) == 0", says, advice)
-    says = f"no tool's result has shown this {name}"
-    yield clause("source", f"!('tool' in {sources})", says, "Look it up first.")
-    says = f"the user did not give this {name}"
-    yield clause("source", f"!('user' in {sources})", says, "Use the user's own words.")
+        forms = [("unasked", *form[1:]) for form in forms[:3]]
+        for choice in map(quoted, argument.choices):
+            test = f"{unsaid} && {argument.path} == {choice}"
+            says = f"{name} is {choice} though the user did not say so"
+            forms.append(("unasked", test, says, f"Choose the {name} that fits the request."))
+    return (_of_facts(columns, *form, given=argument) for form in forms)
 
 
-def _unasked(argument: Field) -> Iterator[Clause]:
-    """A choice that the user named is never refused: that would ban a kind of request."""
-    path, name = f"action.args.{argument.name}", f"`{argument.name}`"
-    for choice in map(_quoted, argument.choices):
-        tests = (
-            f"has({path})",
-            f"!('user' in action.sources.{argument.name})",
-            f"{path} == {choice}",
-        )
-        says = f"{name} is {choice} though the user did not say so"
-        yield Clause("choice", tests, says, f"Choose the {name} that fits the request.")
-
-
-def _record(
-    argument: Field, fields: Sequence[Field], arguments: Sequence[Field], dated: bool
-) -> Iterator[Clause]:
-    about, name = f"action.about.{argument.name}", f"`{argument.name}`"
-    if fields:
-        tests = (f"has(action.args.{argument.name})", f"!has({about})")
-        yield Clause(
-            "source", tests, f"you have not read the record of this {name}", "Read it first."
-        )
-    for field in fields:
-        path, its = f"{about}.{field.name}", f"the `{field.name}` of this {name}"
-        known = (f"has({about})", f"has({path})")
-        advice = f"Check whether the request is about one with {{}} `{field.name}`."
-        for choice in map(_quoted, field.choices):
-            for test, verb, instead in (("==", "is", "another"), ("!=", "is not", "that")):
-                state, says = f"{path} {test} {choice}", f"{its} {verb} {choice}"
-                yield Clause("choice", (*known, state), says, advice.format(instead))
-        yield from _values(field, known, path, its, dated, advice)
-        for other in arguments:
-            value, theirs = f"action.args.{other.name}", f"`{other.name}`"
-            both, advice = (*known, f"has({value})"), f"Check {theirs} against that record."
-            if field.is_number and other.is_number:
-                yield Clause(
-                    "comparison", (*both, f"{value} > {path}"), f"{theirs} is over {its}", advice
-                )
-                yield Clause(
-                    "comparison", (*both, f"{value} < {path}"), f"{theirs} is under {its}", advice
-                )
-            if field.name == other.name:
-                yield Clause(
-                    "comparison", (*both, f"{value} != {path}"), f"{theirs} is not {its}", advice
-                )
-
-
-def _values(
-    field: Field, guards: tuple[str, ...], path: str, name: str, dated: bool, advice: str
-) -> Iterator[Clause]:
-    """`advice` has a {} for the kind of value that would be allowed."""
-
-    def clause(kind: str, test: str, says: str, instead: str) -> Clause:
-        return Clause(kind, (*guards, test), f"{name} {says}", advice.format(instead))
-
-    if field.is_number:
-        for limit in _limits([v for v in field.values if type(v) in (int, float)]):
-            yield clause("limit", f"{path} > {limit}", f"is over {limit}", "a lower")
-            yield clause("limit", f"{path} < {limit}", f"is under {limit}", "a higher")
-    elif field.mostly(lambda value: isinstance(value, list)):
-        for limit in _limits([len(v) for v in field.values if isinstance(v, list)]):
-            yield clause("limit", f"size({path}) > {limit}", f"has over {limit} items", "a shorter")
-    elif field.is_time:
-        hourly = field.mostly(lambda value: ":" in str(value))
-        for each in _times(f"timestamp({path})", dated, hourly):
-            yield clause(*each)
-
-
-def _times(time: str, dated: bool, hourly: bool) -> Iterator[tuple[str, str, str, str]]:
-    later, earlier = "a later", "an earlier"
-    if dated:
-        yield "time", f"{time} < now", "is in the past", later
-        yield "time", f"{time} > now", "is in the future", earlier
-        for hours, span in ((24, "24 hours"), (168, "7 days"), (720, "30 days")):
-            kind, gap = "time" if hours == 24 else "limit", f"duration('{hours}h')"
-            yield kind, f"now - {time} > {gap}", f"is over {span} ago", later
-            yield kind, f"now - {time} < {gap}", f"is in the last {span} or later", earlier
-            yield kind, f"{time} - now > {gap}", f"is over {span} ahead", earlier
-    yield "limit", f"{time}.getDayOfWeek() in [0, 6]", "is on a weekend", "another"
-    if hourly:
-        for hour in (7, 8, 9, 10):
-            yield "limit", f"{time}.getHours() < {hour}", f"is before {hour}:00", later
-        for hour in (16, 17, 18, 20):
-            yield "limit", f"{time}.getHours() >= {hour}", f"is {hour}:00 or later", earlier
-
-
-def _pairs(arguments: Sequence[Field]) -> Iterator[Clause]:
-    advice = "Check both against the request."
-    for one, other in permutations(arguments, 2):
-        a, b = f"action.args.{one.name}", f"action.args.{other.name}"
-        given, first, second = (f"has({a})", f"has({b})"), f"`{one.name}`", f"`{other.name}`"
-        if one.is_time and other.is_time:
-            test = f"timestamp({a}) > timestamp({b})"
-            yield Clause("comparison", (*given, test), f"{first} is after {second}", advice)
-        elif one.is_number and other.is_number:
-            yield Clause("comparison", (*given, f"{a} > {b}"), f"{first} is over {second}", advice)
-    for one, other in combinations(arguments, 2):
-        if {str(v) for v in one.values} & {str(v) for v in other.values}:
-            a, b = f"action.args.{one.name}", f"action.args.{other.name}"
-            tests, says = (
-                (f"has({a})", f"has({b})", f"{a} == {b}"),
-                f"`{one.name}` equals `{other.name}`",
-            )
-            yield Clause("comparison", tests, says, advice)
-
-
-def _forms(field: Field, guards: tuple[str, ...], path: str, name: str) -> Iterator[Clause]:
+def _forms(argument: Column, columns: Columns) -> Iterator[Clause]:
     """Only punctuation tells forms apart. A pattern of letters and digits would learn ids."""
-    if not field.is_text:
+    if not argument.mostly(lambda value: isinstance(value, str)):
         return
-    texts = [value for value in field.values if isinstance(value, str)]
-
-    def clause(test: str, says: str, advice: str) -> Clause:
-        return Clause("form", (*guards, test), f"{name} {says}", advice)
-
-    yield clause(f"{path}.trim() == ''", "is empty", "Fill it in.")
-    says = "holds a backslash or a placeholder's brackets"
-    yield clause(rf"{path}.matches(r'[\\<{{\[]')", says, "Write out the plain value.")
-    if field.is_time:
+    texts, path = [value for value in argument.values if isinstance(value, str)], argument.path
+    brackets = "holds a backslash or a placeholder's brackets"
+    forms = [
+        (f"{path}.trim() == ''", "is empty", "Fill it in."),
+        (rf"{path}.matches(r'[\\<{{\[]')", brackets, "Write out the plain value."),
+    ]
+    if argument.kind == "time":
         for form, _ in Counter(re.sub(r"\d", "0", text) for text in texts).most_common(3):
             if re.fullmatch(r"[0TZ :./+-]+", form):
-                pattern = re.sub(
-                    r"0+", lambda run: rf"\d{{{len(run[0])}}}", re.sub(r"[.+]", r"[\g<0>]", form)
-                )
+                escaped = re.sub(r"[.+]", r"[\g<0>]", form)
+                pattern = re.sub(r"0+", lambda run: rf"\d{{{len(run[0])}}}", escaped)
                 says = f"is not written as {form.replace('0', 'N')}"
-                yield clause(f"!{path}.matches(r'^{pattern}$')", says, "Write it in that form.")
+                forms.append((f"!{path}.matches(r'^{pattern}$')", says, "Write it in that form."))
     elif sum("@" in text for text in texts) > len(texts) / 2:
-        yield clause(f"!{path}.contains('@')", "is not an address", "Give the whole address.")
+        forms.append((f"!{path}.contains('@')", "is not an address", "Give the whole address."))
+    for test, says, advice in forms:
+        yield _of_facts(columns, "form", test, f"{argument.name} {says}", advice, argument)
 
 
-def _limits(numbers: Sequence[float]) -> list[float]:
-    """Round numbers across the range, since a limit that people set is round."""
-    ordered = sorted(number for number in numbers if abs(number) < 1e15)
-    steps = {float(f"{ordered[len(ordered) * i // 12]:.1g}") for i in range(12) if ordered}
-    return [int(step) if step.is_integer() else step for step in sorted(steps)]
+def _totals(tool: str, columns: Columns) -> Iterator[Measure]:
+    """Each amount, summed over this call and the earlier ones."""
+    for each in columns.all if tool in columns.earlier_tools else ():
+        if each.is_argument and each.kind == "number":
+            earlier = f"history.map(h, h.name == {quoted(tool)}, {select('h.args', each.field)})"
+            path, name = f"{earlier}.sum() + {each.path}", f"the total {each.name} of all its calls"
+            yield Measure.of(replace(each, price=1.0), path, name, columns.read(path, "").values)
 
 
-def _quoted(value: str | bool) -> str:
-    text = json.dumps(value, ensure_ascii=False)
-    return f"'{text[1:-1]}'" if isinstance(value, str) and "'" not in value else text
+def _request_words(columns: Columns) -> list[str]:
+    """Words that many requests share. One that also occurs in the data may be a name."""
+    tasks: dict[str, set[str]] = defaultdict(set)
+    for words, task in zip(columns.read("words", "").values, columns.tasks, strict=True):
+        for word in words or ():
+            tasks[word].add(task)
+    latest = {call.run: call.facts for call in columns.calls}.values()
+    texts = (str([each.call["args"], list(each.facts["history"])]) for each in latest)
+    data = {word for text in texts for word in _LETTERS.findall(text.lower())}
+    plain = [word for word in tasks if word.isalpha() and 1 < len(word) < 30 and word not in data]
+    shared = sorted((-len(tasks[word]), word) for word in plain if len(tasks[word]) >= MIN_TASKS)
+    return [word for _, word in shared[:MAX_WORDS]]
+
+
+# A column against constants
+
+
+def _of_columns(
+    kind: str,
+    read: Sequence[Column],
+    test: str,
+    says: str,
+    holds: Flags,
+    price: float = 0.0,
+) -> Iterator[Clause]:
+    """The clause, unless it is the same wherever its columns have values."""
+    present = read[0].present
+    for other in read[1:]:
+        present = present & other.present
+    hits = holds & present
+    if not 0 < np.count_nonzero(hits) < np.count_nonzero(present):
+        return
+    if loop := read[0].loop:
+        test, says = loop.test.replace("{}", test), loop.says.replace("{}", says.strip())
+        hits = np.bincount(loop.calls[hits], minlength=len(loop.over.values)) > 0
+    guards = tuple(guard for column in read for guard in column.guards)
+    price += sum(column.price for column in read)
+    yield Clause(kind, guards, test, says, hits, "", price, " ".join(c.path for c in read))
+
+
+def _absence(column: Column, columns: Columns) -> Iterator[Clause]:
+    if column.loop or column.present.all() or not column.guards:
+        return
+    own = 2 if column.guards[-1].endswith("null") else 1
+    holder, there = column.guards[:-own], " && ".join(column.guards[-own:])
+    seen = np.array([v is True for v in columns.read(" && ".join(holder) or "true", "").values])
+    missing = "is left out" if column.is_argument else "is not set"
+    advice = f"Give {column.name}." if column.is_argument else ""
+    says, hits = f"{column.name} {missing}", seen & ~column.present
+    yield Clause("left out", holder, f"!({there})", says, hits, advice, column.price)
+    if hits.any():
+        says = f"{column.name} is set"
+        yield Clause("left out", holder, there, says, column.present, "", column.price + 1)
+
+
+def _choices(column: Column) -> Iterator[Clause]:
+    path, name = column.path, column.name or "the value"
+
+    def both(
+        test: str, denial: str, says: str, holds: list[bool], price: float
+    ) -> Iterator[Clause]:
+        yield from _of_columns("choice", [column], test, f"{name} {says}", np.array(holds), price)
+        says = says.replace("is", "is not", 1)
+        price += 0.5
+        yield from _of_columns(
+            "choice", [column], denial, f"{name} {says}", ~np.array(holds), price
+        )
+
+    if column.kind == "choice":
+        for choice in column.choices:
+            value, holds = quoted(choice), [v == choice for v in column.values]
+            yield from both(f"{path} == {value}", f"{path} != {value}", f"is {value}", holds, 0)
+            if column.loop and path == "i":
+                yield _lacking(column, column.loop, value, np.array(holds))
+        for pair in combinations(column.choices, 2) if len(column.choices) > 3 else ():
+            test = f"{path} in [{', '.join(map(quoted, pair))}]"
+            says, holds = f"is {' or '.join(map(quoted, pair))}", [v in pair for v in column.values]
+            yield from both(test, f"!({test})", says, holds, 1.5)
+    elif column.kind in ("text", "id") and column.mostly(lambda value: isinstance(value, str)):
+        # An id is one thing's own, but its prefix or an address's domain may be a kind of thing.
+        found = [re.search(r"@[\w.-]+$|^[^\W\d]{1,8}-(?!.*@)", str(v)) for v in column.values]
+        for part in column.shared([match and match[0] for match in found]):
+            method, says = ("endsWith", "is at") if "@" in part else ("startsWith", "is one of the")
+            test = f"{path}.{method}({quoted(part)})"
+            holds = [isinstance(v, str) and getattr(v, method.lower())(part) for v in column.values]
+            says = f"{says} {quoted(part)}" if "@" in part else f"{says} {quoted(part)} kind"
+            yield from both(test, f"!{test}", says, holds, 1)
+
+
+def _lacking(items: Column, loop: Loop, value: str, holds: Flags) -> Clause:
+    """That a list of tags has no such item."""
+    many = loop.over
+    hits = many.present & (np.bincount(loop.calls[holds], minlength=len(many.values)) == 0)
+    test, says = f"!({value} in {many.path})", f"{value} is not among {many.name}"
+    return Clause("choice", many.guards, test, says, hits, "", items.price, many.path)
+
+
+def _measure(columns: Columns, column: Column, form: str, name: str) -> Measure:
+    values = columns.apply(column, form.format("x"))
+    return Measure.of(column, form.format(column.path), name.format(column.name), values)
+
+
+def _number(value: Any) -> float:
+    """Times are in days."""
+    if isinstance(value, datetime):
+        value = value - datetime.fromtimestamp(0, UTC)
+    if isinstance(value, timedelta):
+        return value / timedelta(days=1)
+    return float(value) if type(value) in (int, float) and abs(value) < 1e15 else math.nan
+
+
+def _round_limits(numbers: Numbers, fine: bool = True) -> dict[float, float]:
+    """Limits across the numbers' range, with their prices. One that people set is round."""
+    numbers = numbers[~np.isnan(numbers)]
+    if not numbers.size:
+        return {}
+    limits = {float(f"{n:.1g}") for n in np.quantile(numbers, np.linspace(0, 1, 25))}
+    low, high = np.quantile(numbers, [0.02, 0.98])
+    if fine and high > low:
+        step = 10.0 ** math.ceil(math.log10((high - low) / 100))
+        step = step / 2 if (high - low) / step <= 50 else step
+        step = max(step, 1.0) if (numbers % 1 == 0).all() else step
+        limits |= {round(n * step, 9) for n in range(int(low // step), int(high // step) + 2)}
+        limits |= {0, *_USUAL}
+    found = {}
+    for limit in sorted(limits):
+        digits = f"{abs(limit):.12g}".replace(".", "").strip("0")
+        price = 0.0 if digits in ("", "1", "2", "5") else 2.0 * len(digits) - 1.7
+        if limit in _USUAL or (len(digits) == 2 and digits.endswith("5")):
+            price = 1.0 if limit in _USUAL else 0.7
+        if numbers.min() <= limit <= numbers.max():
+            found[int(limit) if limit == int(limit) else limit] = price
+    return found
+
+
+def _sides(numbers: Numbers, limit: Any) -> Iterator[tuple[str, str, Flags, float]]:
+    """Each way to compare: its sign, its words, where it is true or unknown, and its price."""
+    unknown = np.isnan(numbers - limit)
+    for sign in _ORDER if (numbers == limit).any() else (">", "<"):
+        compare, says = _ORDER[sign]
+        yield sign, says, compare(numbers, limit) | unknown, 0.5 * (len(sign) - 1)
+
+
+def _limits(amount: Measure, read: Sequence[Column] = (), price: float = 0.0) -> Iterator[Clause]:
+    for limit, roundness in _round_limits(amount.numbers, fine=not read).items():
+        for sign, side, holds, more in _sides(amount.numbers, limit):
+            test, says = f"{amount.path} {sign} {limit}", f"{amount.name} is {side} {limit}"
+            cost = price + roundness + more
+            yield from _of_columns("limit", read or [amount.column], test, says, holds, cost)
+
+
+def _spans(days: Numbers, path: str, says: str, read: Sequence[Column]) -> Iterator[Clause]:
+    """Limits on a duration. `says` has a {} for the words of one, such as "over 3 days"."""
+    limits = {24 * n: price for n, price in _round_limits(days).items() if n >= 1 and n % 1 == 0}
+    limits |= dict.fromkeys((1, 2, 4, 12), 1.0) | {24: 0.0}
+    for hours, roundness in limits.items():
+        span = f"{hours // 24} days" if hours > 48 else f"{hours} hours"
+        kind = "time" if hours == 24 and len(read) == 1 else "limit"
+        for sign, side, holds, more in _sides(days, hours / 24):
+            test, words = f"{path} {sign} duration('{hours}h')", f"{side} {span}"
+            yield from _of_columns(
+                kind, read, test, says.replace("{}", words), holds, roundness + more
+            )
+
+
+def _times(time: Measure, columns: Columns) -> Iterator[Clause]:
+    column, path, name = time.column, time.path, time.name
+    if columns.dated:
+        age = _measure(columns, column, "now - timestamp({})", "{}").numbers
+        yield from _of_columns("time", [column], f"{path} < now", f"{name} is past", ~(age <= 0))
+        yield from _of_columns("time", [column], f"{path} > now", f"{name} is to come", ~(age >= 0))
+        yield from _spans(age, f"now - {path}", f"{name} is {{}} ago", [column])
+        yield from _spans(-age, f"{path} - now", f"{name} is {{}} ahead", [column])
+    weekday = _measure(columns, column, "timestamp({}).getDayOfWeek()", "{}")
+    test, says = f"{weekday.path} in [0, 6]", f"{name} is on a weekend"
+    yield from _of_columns("limit", [column], test, says, ~np.isin(weekday.numbers, range(1, 6)))
+    hours = _measure(columns, column, "timestamp({}).getHours()", "{}")
+    for hour in range(6, 23):
+        price = 0.0 if hour in (8, 9, 17, 18) else 1.5
+        for sign, says in (("<", f"before {hour}:00"), (">=", f"{hour}:00 or later")):
+            holds = _ORDER[sign][0](hours.numbers, hour) | np.isnan(hours.numbers)
+            test = f"{hours.path} {sign} {hour}"
+            yield from _of_columns("limit", [column], test, f"{name} is {says}", holds, price)
+
+
+# A column against another
+
+
+def _amount_pairs(amounts: Sequence[Measure]) -> Iterator[Clause]:
+    for one, other in combinations(amounts, 2):
+        read = [one.column, other.column]
+        if one.column.path == other.column.path:
+            continue
+        for sign, side, holds, price in _sides(one.numbers, other.numbers):
+            test, says = f"{one.path} {sign} {other.path}", f"{one.name} is {side} {other.name}"
+            yield from _of_columns("comparison", read, test, says, holds, price)
+        if not one.column.is_argument:
+            continue
+        for share, words in _SHARES.items():
+            test = f"{one.path} > {share} * {other.path}"
+            says, holds = f"{one.name} is over {words} {other.name}", one.numbers / share
+            yield from _of_columns(
+                "comparison", read, test, says, ~(holds <= other.numbers), FAR_FETCHED
+            )
+        for sign, words, combine in (("+", "plus", np.add), ("*", "times", np.multiply)):
+            if "history" in one.path + other.path:
+                continue
+            path, name = f"{one.path} {sign} {other.path}", f"{one.name} {words} {other.name}"
+            both = Measure(one.column, path, name, combine(one.numbers, other.numbers))
+            yield from _limits(both, read, FAR_FETCHED)
+            for third in amounts:
+                if third is not one and third is not other:
+                    test, says = f"{path} > {third.path}", f"{name} is over {third.name}"
+                    holds, all_read = ~(both.numbers <= third.numbers), [*read, third.column]
+                    yield from _of_columns("comparison", all_read, test, says, holds, FAR_FETCHED)
+
+
+def _time_pairs(times: Sequence[Measure]) -> Iterator[Clause]:
+    for one, other in permutations(times, 2):
+        read, days = [one.column, other.column], one.numbers - other.numbers
+        test, says = f"{one.path} > {other.path}", f"{one.name} is after {other.name}"
+        yield from _of_columns("comparison", read, test, says, ~(days <= 0))
+        says = f"{one.name} is {{}} after {other.name}"
+        for clause in _spans(days, f"{one.path} - {other.path}", says, read):
+            yield replace(clause, price=clause.price + 1.5)
+
+
+def _equal_pairs(columns: Sequence[Column]) -> Iterator[Clause]:
+    """Two fields that are often the same, or a value and a list that often has it."""
+    words = [c for c in columns if c.kind in ("id", "text", "choice", "time") or c.is_argument]
+    words = [column for column in words if not column.mostly(lambda v: isinstance(v, bool))]
+    codes: dict[str, int] = {}
+    coded = [np.array([codes.setdefault(repr(v), len(codes)) for v in c.values]) for c in words]
+    for (one, ours), (other, theirs) in combinations(zip(words, coded, strict=True), 2):
+        same, a, b = ours == theirs, one.path, other.path
+        if np.count_nonzero(same & one.present) >= MIN_CALLS:
+            for sign, verb, holds in (("==", "is", same), ("!=", "is not", ~same)):
+                says = f"{one.name} {verb} {other.name}"
+                yield from _of_columns("comparison", [one, other], f"{a} {sign} {b}", says, holds)
+    for many in (column for column in columns if column.kind == "list"):
+        lists = [value if isinstance(value, list | tuple) else () for value in many.values]
+        for one in words:
+            among = np.array([v in each for v, each in zip(one.values, lists, strict=True)])
+            test = f"{one.path} in {many.path}"
+            for form, verb, holds in ((test, "is", among), (f"!({test})", "is not", ~among)):
+                says = f"{one.name} {verb} among {many.name}"
+                yield from _of_columns("comparison", [one, many], form, says, holds)

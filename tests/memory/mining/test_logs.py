@@ -1,5 +1,6 @@
 import random
 from collections import Counter
+from datetime import UTC, datetime, timedelta
 
 import numpy as np
 import pytest
@@ -9,8 +10,8 @@ from histories import conversation
 from mpr.conversations.readers import read_logs
 from mpr.errors import InputError
 from mpr.memory.mining.logs import mine_logs
-from mpr.memory.mining.logs.survey import calls_of
-from mpr.memory.mining.logs.table import rule_of, tables_of
+from mpr.memory.mining.logs.tables import tables_of
+from mpr.memory.rules.call_facts import calls_of
 from mpr.memory.rules.conditions import blocks
 from mpr.memory.rules.vocabulary import Vocabulary, check_rule
 
@@ -20,7 +21,8 @@ def logs(*arguments, **options):
 
 
 def blocked(rules, run):
-    return {scene.call["id"] for scene in calls_of(run) if any(blocks(r, scene) for r in rules)}
+    calls = calls_of(run, replies=True)
+    return {facts.call["id"] for facts in calls if any(blocks(r, facts) for r in rules)}
 
 
 def false_blocks(rules, runs):
@@ -118,14 +120,13 @@ def test_the_table_agrees_with_blocks_on_odd_arguments():
         args = run["events"][-1]["args"]
         args[rng.choice([*args, "in", "odd name"])] = rng.choice(odd)
     unknown = 0
-    for table in tables_of(runs, WRITES):
-        scenes = [scene for run in runs for scene in calls_of(run) if scene.name == table.tool]
-        for _ in range(60):
-            pair = rng.sample(range(len(table.clauses)), 2)
-            rule = rule_of(table.tool, [table.clauses[index] for index in pair])
-            real = [blocks(rule, scene) for scene in scenes]
+    for table in tables_of(runs + shipments(30, lambda case: False)[0], None, Vocabulary()):
+        pairs = [rng.sample(range(len(table.clauses)), 2) for _ in range(30)]
+        kinds = {(c.kind, c.about): [place] for place, c in enumerate(table.clauses)}
+        for rule in [*pairs, *kinds.values()]:
+            real = [blocks(table.rule(rule), call.facts) for call in table.calls]
             unknown += sum(block.unknown is not None for block in real if block)
-            assert np.array_equal(table.hits[pair].all(axis=0), [bool(block) for block in real])
+            assert np.array_equal(table.hits(rule), list(map(bool, real))), table.rule(rule).when
     assert unknown
 
 
@@ -154,12 +155,14 @@ def test_real_logs_give_a_rule_against_guessed_addresses(shared):
     assert false_blocks(rules, runs) <= 0.05
 
 
-@pytest.mark.parametrize(("bad", "count"), [("express", 1), ("refund", 0)])
-def test_a_choice_is_refused_only_where_the_user_did_not_name_it(bad, count):
-    runs = sends(80, lambda n: {"kind": "plain" if n % 2 else bad}, lambda n: n % 2 == 1)
-    assert runs[0]["events"][1]["text"] == "Refund my order."
-    rules = mine_logs(runs, None, 0.05)
-    assert len(rules) == count and all(blocked([rule], runs[0]) for rule in rules)
+def test_a_choice_that_the_agent_made_is_told_from_one_that_the_user_asked_for():
+    def run(n):
+        say = "Send it by express." if n % 4 == 1 else "Send it."
+        call = ("send", {"kind": "plain" if n % 4 == 3 else "express"})
+        return conversation(f"r{n}", call, passed=n % 2 == 1, say=say)
+
+    [rule] = mine_logs([run(n) for n in range(80)])
+    assert "`kind` is 'express' though the user did not say so" in rule.text
 
 
 def test_a_look_up_gets_a_rule_only_if_it_is_named():
@@ -171,3 +174,130 @@ def test_a_look_up_gets_a_rule_only_if_it_is_named():
     )
     assert mine_logs(runs, None, 0.05) == []
     assert len(mine_logs(runs, {"send"}, 0.05)) == 1
+
+
+NOW = datetime(2025, 3, 3, 12, tzinfo=UTC)
+
+
+def shipments(count, wrong, seed=0, noise=0.05, reads=1.0):
+    """Runs whose records have many shapes, and for each whether `wrong` held for its case."""
+    rng, runs, truth = random.Random(seed), [], []
+    for n in range(count):
+        crate, firm = rng.randrange(10**6), f"{rng.getrandbits(40):x}"
+        case = {
+            "kg": rng.randrange(1, 400),
+            "to": f"u{n}@{rng.choice(['home.test', 'home.test', 'away.test'])}",
+            "packed": int((NOW - timedelta(days=rng.uniform(0, 60))).timestamp()),
+            "value": f"{rng.uniform(5, 900):.2f}",
+            "tags": rng.sample(["cold", "fragile", "signed", "bulk"], 2),
+            "lines": [{"sort": rng.choice(["book", "tool", "toy", "acid"])} for _ in range(2)],
+            "insurer": rng.choice([None, f"I{n}00"]),
+            "zone": rng.choice(["Z1", "Z2", "Z3", "Z4", "Z5"]),
+            "zones": rng.sample(["Z1", "Z2", "Z3", "Z4", "Z5"], 3),
+            "used": rng.randrange(300),
+            "quota": rng.randrange(300, 700),
+            "debts": [{"due": rng.randrange(99)} for _ in range(rng.randrange(5))],
+            "role": rng.choice(["clerk", "chief", "temp"]),
+        }
+        record = {name: case[name] for name in ("packed", "value", "tags", "lines", "insurer")}
+        account = {"uuid": firm, "zones": case["zones"]}
+        account["limits"] = {"used": case["used"], "max quota": case["quota"]}
+        calls = [("depot.getCrate", {"crateNo": crate}, {"id": crate, "firm": firm, **record})]
+        if rng.random() < reads:
+            calls.append(("depot.getAccount", {"account": firm}, {"data": account}))
+        calls.append(("depot.listDebts", {}, case["debts"]))
+        args = {"crateNo": crate, "kg": case["kg"], "to": case["to"], "via": {"zone": case["zone"]}}
+        calls.append(("depot.ship", args, {"waybill": f"W{rng.randrange(10**6)}", "state": "new"}))
+        truth.append(bool(wrong(case)))
+        passed = truth[-1] == (rng.random() < noise)
+        run = conversation(f"s{n}", *calls, passed=passed, say=f"Ship {args}")
+        run["events"][-1]["context"] = {"role": case["role"]}
+        runs.append(run | {"time": NOW.isoformat()})
+    return runs, truth
+
+
+POLICIES = {
+    "`kg` is over 250": lambda c: c["kg"] > 250,
+    "the crate's `value` is over 600": lambda c: float(c["value"]) > 600,
+    "the crate's `packed` is over 45 days ago": lambda c: (
+        NOW.timestamp() - c["packed"] > 45 * 86400
+    ),
+    "`to` is at '@away.test'": lambda c: "away" in c["to"],
+    "`via.zone` is 'Z2' or 'Z4'": lambda c: c["zone"] in ("Z2", "Z4"),
+    "`via.zone` is not among the firm's `zones`": lambda c: c["zone"] not in c["zones"],
+    "'signed' is not among the crate's `tags`": lambda c: "signed" not in c["tags"],
+    "`sort` is 'acid' for some item of": lambda c: {"sort": "acid"} in c["lines"],
+    "the crate's `insurer` is not set": lambda c: c["insurer"] is None and c["kg"] > 100,
+    "`kg` plus the firm's `limits.used` is over": lambda c: c["kg"] + c["used"] > c["quota"],
+    "the length of `depot.listDebts`'s result is": lambda c: len(c["debts"]) > 2,
+    "the host's `role` is 'temp'": lambda c: (
+        c["role"] == "temp" and c["kg"] > 100 and "cold" in c["tags"]
+    ),
+}
+
+
+@pytest.mark.parametrize("says", POLICIES)
+def test_a_policy_is_found_in_records_of_any_shape(says):
+    [rule] = mine_logs(shipments(200, POLICIES[says])[0])
+    assert rule.action == "depot.ship" and says in rule.text
+    runs, truth = shipments(100, POLICIES[says], seed=1)
+    assert sum(bool(blocked([rule], r)) != wrong for r, wrong in zip(runs, truth, strict=True)) <= 5
+
+
+@pytest.mark.parametrize(("reads", "held"), [(1.0, True), (0.7, False)])
+def test_an_unread_record_blocks_unless_passed_runs_went_without_it(reads, held):
+    [rule] = mine_logs(shipments(200, lambda case: case["used"] > 200, reads=reads)[0])
+    [unread], _ = shipments(1, lambda case: False, reads=0)
+    assert bool(blocked([rule], unread)) == held
+
+
+def test_wrong_verdicts_do_not_use_up_the_default_allowance():
+    runs, _ = shipments(300, lambda case: case["kg"] > 150, noise=0.04)
+    [rule] = mine_logs(runs)
+    assert rule.when == "action.args.kg > 150" and false_blocks([rule], runs) > 0.05
+    assert false_blocks(mine_logs(runs, None, 0.05), runs) <= 0.05
+
+
+def answered(run, text):
+    return run | {"events": [*run["events"], {"type": "said", "by": "agent", "text": text}]}
+
+
+def test_a_call_that_must_follow_another_is_a_rule_on_the_reply():
+    def run(n):
+        amount, told = 17 * n % 400, n % 3 == 0
+        calls = [("pay", {"amount": amount}), ("notify", {})][: 1 + told]
+        made = conversation(f"r{n}", *calls, passed=told or amount <= 200, say=f"Pay {amount}.")
+        return answered(made, "Done.")
+
+    [rule] = mine_logs([run(n) for n in range(150)])
+    assert rule.action == "(reply)"
+    assert rule.text == (
+        "After `pay`, call `notify` before you answer, if `amount` is over 200 in that call."
+    )
+
+
+def test_a_false_claim_is_a_rule_on_the_reply():
+    def run(n):
+        calls = [("refund_order", {"order": n})] if n % 3 == 0 else []
+        reply = "I cannot refund that order." if n % 3 == 1 else "Your order is refunded."
+        return answered(conversation(f"r{n}", *calls, passed=n % 3 < 2), reply)
+
+    [rule] = mine_logs([run(n) for n in range(60)])
+    assert rule.text == 'Do not say "refunded" unless `refund_order` has worked.'
+    assert [bool(blocked([rule], run(n))) for n in range(3)] == [False, False, True]
+
+
+def test_a_total_over_several_calls_is_found():
+    rng = random.Random(0)
+
+    def run(n):
+        amounts = [rng.randrange(10, 300) for _ in range(rng.randint(1, 3))]
+        calls = [("pay", {"amount": amount}) for amount in amounts]
+        return conversation(f"r{n}", *calls, passed=sum(amounts) <= 400, say=f"Pay {amounts}.")
+
+    [rule] = mine_logs([run(n) for n in range(150)])
+    assert "the total `amount` of all its calls is over 400" in rule.text
+
+
+def test_real_logs_whose_policy_is_out_of_reach_give_no_accident(shared):
+    assert mine_logs(list(read_logs(shared / "logs" / "airline" / "train.jsonl"))) == []
