@@ -17,7 +17,7 @@ from mpr.environment import tasks_of
 from mpr.environments.alfworld import AlfWorld
 from mpr.errors import MprError
 from mpr.memory.mining import exploration, literals, miner, ranking, search
-from mpr.memory.rules.facts import Situation
+from mpr.memory.rules.game_facts import Situation
 from mpr.nodes import training
 from mpr.runs.runner import select_tasks
 

@@ -19,7 +19,7 @@ import mpr
 from mpr.config import Config
 from mpr.environment import tasks_of
 from mpr.environments.alfworld import AlfWorld
-from mpr.memory.learning.edits import MAX_EDITS
+from mpr.memory.learning.distillation import MAX_EDITS
 from mpr.memory.store.packs import read_pack
 from mpr.nodes.context import Context
 from mpr.rule import Rule, StoredRule

@@ -22,9 +22,9 @@ from mpr import RuleMemory
 from mpr.config import Config
 from mpr.environment import tasks_of
 from mpr.environments.alfworld import AlfWorld
-from mpr.memory.learning.signals import signals_of
+from mpr.memory.learning.reflection import signals_of
 from mpr.memory.mining.plans import shorten
-from mpr.memory.rules.facts import Situation
+from mpr.memory.rules.game_facts import Situation
 from mpr.nodes.context import Context
 from mpr.nodes.state import Job
 from mpr.records import Episode, Signal, Step

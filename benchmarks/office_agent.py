@@ -42,7 +42,7 @@ from mpr.errors import ContextOverflow, InputError, ModelError, MprError
 from mpr.files import write_whole
 from mpr.live.guidance import INTRODUCTION
 from mpr.memory.recall.retrieval import rule_line
-from mpr.models.runnable import bind_model
+from mpr.models.chat import bind_model
 from mpr.models.spec import ModelConfig
 from mpr.records import Json
 from mpr.rule import Rule, digest

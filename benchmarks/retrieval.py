@@ -18,10 +18,10 @@ from ruamel.yaml import YAML
 from mpr.environments.alfworld.world import AlfWorld
 from mpr.memory.recall.retrieval import recall, state_query
 from mpr.memory.rules.cel import condition
-from mpr.memory.rules.facts import Situation
-from mpr.memory.rules.words import words_of
+from mpr.memory.rules.game_facts import Situation
 from mpr.memory.store.memory import RuleMemory
 from mpr.rule import StoredRule
+from mpr.text import words_of
 
 DATA = YAML(typ="safe").load(Path(__file__).with_name("retrieval_lessons.yaml"))
 GAMES, STEPS, STATES_PER_LESSON, K = 40, 60, 5, 5

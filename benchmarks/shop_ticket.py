@@ -8,7 +8,7 @@ from pathlib import Path
 
 import mpr
 from mpr.models.spec import ModelConfig
-from mpr.studio_shop import PROMPT, Shop
+from mpr.studio import PROMPT, Shop
 
 
 def main() -> None:

@@ -28,7 +28,7 @@ from guard_cost import FORK, filled
 from langgraph.checkpoint.memory import InMemorySaver
 
 from mpr import RuleMemory
-from mpr.conversations.store import Conversations
+from mpr.conversations.folders import Conversations
 from mpr.live.tenants import Tenants
 
 sys.path.append(str(Path(__file__).parent.parent / "tests" / "support"))

@@ -5,7 +5,7 @@ python benchmarks/stuck_calls.py RUN
 
 import argparse
 
-from mpr.memory.learning.signals import cycle_length
+from mpr.memory.learning.reflection import cycle_length
 from mpr.runs.folder import Run
 
 

@@ -13,7 +13,7 @@ from mpr.environment import Traits
 from mpr.environments.tools import FINISH
 from mpr.errors import ContextOverflow, InputError, ModelError
 from mpr.memory.recall.retrieval import rule_lines
-from mpr.memory.rules.guard import Guard
+from mpr.memory.rules.action_filter import ActionFilter
 from mpr.models.chat import Chat, Prompts, ask
 from mpr.models.faults import NoToolCalling
 from mpr.models.replies import ActionReading, call_as_text, read_action
@@ -56,7 +56,7 @@ def actor(state: AgentState, context: Context) -> Update:
     }
 
 
-def is_forced(guard: Guard, guarding: bool) -> bool:
+def is_forced(guard: ActionFilter, guarding: bool) -> bool:
     return guarding and guard.allowed is not None and len(guard.allowed) <= 1
 
 

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 from mpr.config import ROLES, Config, models_from
+from mpr.conversations.values import Uncheckable
 from mpr.environment import Environment, Traits, tasks_of, traits_of
 from mpr.environments.loading import EnvironmentSpec, Sessions
 from mpr.errors import InputError
-from mpr.live.arguments import Uncheckable
 from mpr.memory.learning.ledger import Commit
-from mpr.memory.rules.facts import Situation, Trail
-from mpr.memory.rules.guard import Guard
+from mpr.memory.rules.action_filter import ActionFilter
+from mpr.memory.rules.game_facts import Situation, Trail
 from mpr.memory.rules.power import Policy, policy_for
 from mpr.memory.store.memory import RuleMemory
 from mpr.memory.store.snapshot import Snapshot
@@ -40,8 +40,8 @@ class Position:
     history: tuple[str, ...] = ()
 
     @cached_property
-    def guard(self) -> Guard:
-        return Guard(self.policy, self.situation)
+    def guard(self) -> ActionFilter:
+        return ActionFilter(self.policy, self.situation)
 
     def check(self, action: str, constraints_only: bool = False) -> Rejection | None:
         """Why the action may not run, as the environment will read it."""

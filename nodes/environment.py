@@ -6,8 +6,8 @@ from difflib import get_close_matches
 from uuid import uuid4
 
 from mpr.errors import EpisodeError, InputError
-from mpr.memory.learning.plans import nearest
-from mpr.memory.rules.facts import goal_of
+from mpr.memory.learning.outcomes import nearest
+from mpr.memory.rules.game_facts import goal_of
 from mpr.nodes.context import Context
 from mpr.nodes.state import AgentState, Job, Update
 from mpr.records import Seen, ShownPlan, Step, Try

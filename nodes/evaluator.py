@@ -3,7 +3,7 @@
 import time
 
 from mpr.environments.tools import FINISH, answer_in
-from mpr.memory.learning.signals import cycle_length, signals_of
+from mpr.memory.learning.reflection import cycle_length, signals_of
 from mpr.nodes.context import Context
 from mpr.nodes.state import AgentState, Job, Update, settings_of
 from mpr.records import Episode, Outcome

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, cast
 from pydantic import Field
 from typing_extensions import TypedDict
 
-from mpr.memory.learning.trajectory import Background
+from mpr.memory.learning.reflection import Background
 from mpr.records import (
     Decision,
     Episode,

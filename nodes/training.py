@@ -15,16 +15,14 @@ from typing_extensions import TypedDict
 from mpr.errors import EpisodeError
 from mpr.memory.learning.gate import Gate
 from mpr.memory.learning.ledger import Commit, Ledger
-from mpr.memory.learning.outcomes import evidence_of, recheck
+from mpr.memory.learning.outcomes import evidence_of, learn_from, recheck
 from mpr.memory.learning.reflection import Background
-from mpr.memory.learning.step import learn_from
-from mpr.memory.learning.study import Study
-from mpr.memory.learning.trial import OutOfTrials, Result, Results
+from mpr.memory.learning.trials import OutOfTrials, Result, Results, Study
 from mpr.memory.mining.experience import Experience
 from mpr.memory.mining.exploration import explore
 from mpr.memory.mining.miner import mine
 from mpr.memory.mining.plans import shorten
-from mpr.memory.rules.facts import Trail
+from mpr.memory.rules.game_facts import Trail
 from mpr.memory.rules.power import in_order, policy_for
 from mpr.memory.rules.vocabulary import Vocabulary
 from mpr.memory.store.snapshot import Snapshot

@@ -9,7 +9,7 @@ from mpr.errors import InputError
 from mpr.memory.learning.backtest import matches_at
 from mpr.memory.learning.gate import cancels, opposed
 from mpr.memory.rules.cel import condition
-from mpr.memory.rules.facts import Trail
+from mpr.memory.rules.game_facts import Trail
 from mpr.memory.rules.vocabulary import Vocabulary, check_rule
 from mpr.memory.store.snapshot import Snapshot
 from mpr.records import Episode

@@ -68,7 +68,6 @@ class CallTrail:
 
 
 AnyTrail = Trail | CallTrail
-Precedent = AnyTrail  # MOVED
 
 
 class BlockedCall(TypedDict):
@@ -310,9 +309,6 @@ def share(runs: Iterable[tuple[str, bool]]) -> Share:
 def trail_of(episode: Episode) -> AnyTrail:
     conversation = conversation_of(episode)
     return Trail.of(episode) if conversation is None else CallTrail.of(conversation)
-
-
-precedent_of = trail_of  # MOVED
 
 
 def matches_at(rule: Rule, moment: Moment) -> list[str]:

@@ -14,18 +14,16 @@ from mpr.memory.learning.calls import distil as on_calls
 from mpr.memory.learning.gate import CLOSE, opposed
 from mpr.memory.learning.particulars import numbered_kinds, too_particular
 from mpr.memory.learning.reflection import Background, describe, render, within_context
-from mpr.memory.rules.facts import Trail, goal_of
+from mpr.memory.rules.game_facts import Trail, goal_of
 from mpr.memory.rules.power import in_order
 from mpr.memory.rules.vocabulary import ACTION_FACTS, FACTS, Vocabulary, check_rule
-from mpr.memory.rules.words import words_of
 from mpr.memory.store.snapshot import Snapshot
-from mpr.models.asking import ask
-from mpr.models.chat import Chat
+from mpr.models.chat import Chat, ask
 from mpr.models.replies import read_json
 from mpr.models.spec import MODEL_FREE
 from mpr.records import Call, Edit, Episode, Json, Lesson, Message
 from mpr.rule import Rule, StoredRule
-from mpr.text import one_line
+from mpr.text import one_line, words_of
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ from mpr.memory.learning.ledger import Ledger
 from mpr.memory.learning.particulars import Particulars, numbered_kinds, too_particular
 from mpr.memory.rules.cel import condition
 from mpr.memory.rules.conditions import STOPPING, concerns
-from mpr.memory.rules.odds import SURE, chance_above
+from mpr.memory.rules.power import SURE, chance_above
 from mpr.memory.rules.vocabulary import Vocabulary, check_rule
 from mpr.memory.store.curation import packs_of
 from mpr.memory.store.snapshot import Snapshot

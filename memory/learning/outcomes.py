@@ -13,14 +13,14 @@ from mpr.memory.learning.gate import Gate
 from mpr.memory.learning.ledger import Commit, Ledger, SavedCommit
 from mpr.memory.recall.retrieval import cue_at
 from mpr.memory.rules.conditions import matching, outcome
-from mpr.memory.rules.facts import Moment, Trail
-from mpr.memory.rules.odds import SURE, benched, chance_above, is_poor
+from mpr.memory.rules.game_facts import Moment, Trail
+from mpr.memory.rules.power import SURE, benched, chance_above, is_poor
 from mpr.memory.rules.vocabulary import vocabulary_of
-from mpr.memory.rules.words import words_of
 from mpr.memory.store.memory import RuleMemory
 from mpr.memory.store.snapshot import Snapshot
 from mpr.records import Episode, Json, Step
 from mpr.rule import Evidence, Plan, Rule, StoredRule
+from mpr.text import words_of
 
 
 class CommitLog(Protocol):

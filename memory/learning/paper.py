@@ -13,8 +13,7 @@ from mpr.memory.learning.reflection import (
     within_context,
 )
 from mpr.memory.store.snapshot import Snapshot
-from mpr.models.asking import ask
-from mpr.models.chat import Chat
+from mpr.models.chat import Chat, ask
 from mpr.models.replies import read_json
 from mpr.records import Call, Edit, Episode, Json, Lesson, Message, Role
 from mpr.rule import MAX_TEXT, Rule

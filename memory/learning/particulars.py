@@ -10,7 +10,7 @@ from mpr.conversations.redaction import MASK, leaves
 from mpr.conversations.results import result_value
 from mpr.memory.learning.backtest import AnyTrail, CallTrail
 from mpr.memory.rules.cel import condition
-from mpr.memory.rules.past import Entry, comparable
+from mpr.memory.rules.lookups import Entry, comparable
 from mpr.rule import Rule
 from mpr.syntax import kind_of
 

@@ -12,9 +12,8 @@ from mpr.errors import ContextOverflow, ModelError
 from mpr.memory.learning.calls import reflect as on_calls
 from mpr.memory.learning.calls.reflect import instructions_in
 from mpr.memory.learning.calls.transcripts import describe_conversation
-from mpr.memory.rules.facts import Trail, goal_of
-from mpr.models.asking import Prompts, ask
-from mpr.models.chat import Chat
+from mpr.memory.rules.game_facts import Trail, goal_of
+from mpr.models.chat import Chat, Prompts, ask
 from mpr.models.replies import read_json
 from mpr.records import Episode, Json, Lesson, Message, Signal, Step, Try
 from mpr.text import one_line, quoted

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from mpr.conversations.model import RAN, Conversation, Event, ToolCall
-from mpr.memory.rules.scene import scenes_of
+from mpr.memory.rules.call_facts import calls_of
 from mpr.records import Episode
 from mpr.text import quoted, untagged
 
@@ -77,7 +77,7 @@ def sample_facts(conversation: Conversation, step: int) -> str:
     index = steps[step - 1] if 1 <= step <= len(steps) else -1
     if index < 0 or conversation["events"][index]["type"] != "call":
         return ""
-    facts = next(scenes_of(conversation, index)).facts
+    facts = next(calls_of(conversation, index)).facts
     action = facts["action"]
     fields = {name: list(record) for name, record in action["about"].items()}
     sample = {"action.sources": dict(action["sources"]), "fields of action.about": fields}

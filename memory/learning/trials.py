@@ -13,7 +13,7 @@ from math import sqrt
 from mpr.memory.learning.backtest import disagreement
 from mpr.memory.learning.gate import Gate
 from mpr.memory.learning.outcomes import promote
-from mpr.memory.rules.facts import Trail
+from mpr.memory.rules.game_facts import Trail
 from mpr.rule import Evidence, Rule, StoredRule
 
 SPEED_BONUS = 0.3

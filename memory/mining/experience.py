@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from mpr.memory.mining.habits import Habits
 from mpr.memory.mining.miner import names_in
-from mpr.memory.rules.facts import Trail, goal_of
+from mpr.memory.rules.game_facts import Trail, goal_of
 from mpr.records import Episode, Json, Seen
 from mpr.rule import StoredRule
 

@@ -9,9 +9,9 @@ from typing import Any
 from mpr.memory.mining.habits import Habits
 from mpr.memory.mining.literals import is_name, kind_in
 from mpr.memory.mining.miner import NO_REPEATS, names_in
-from mpr.memory.rules.facts import Trail
-from mpr.memory.rules.words import words_of
+from mpr.memory.rules.game_facts import Trail
 from mpr.rule import StoredRule
+from mpr.text import words_of
 
 RELAX = 0.05
 """The chance that a rule is left out of one retry."""

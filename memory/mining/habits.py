@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from mpr.memory.rules.facts import Facts, Moment, Trail
+from mpr.memory.rules.game_facts import Facts, Moment, Trail
 from mpr.syntax import kind_of
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from mpr.memory.rules.facts import Facts, Trail
+from mpr.memory.rules.game_facts import Facts, Trail
 from mpr.text import with_article
 
 MIN_TASKS = 2

@@ -8,7 +8,7 @@ from mpr.memory.mining.habits import Habits
 from mpr.memory.mining.literals import NO_REPEAT, UNTRIED, Literal, action_literals
 from mpr.memory.mining.ranking import Table, learn_preferences
 from mpr.memory.mining.search import search_order
-from mpr.memory.rules.facts import Trail
+from mpr.memory.rules.game_facts import Trail
 from mpr.rule import MAX_TEXT, Rule, Source, StoredRule, rule_id
 from mpr.syntax import Syntax
 

@@ -21,7 +21,7 @@ from mpr.memory.mining.literals import (
     step_literals,
 )
 from mpr.memory.mining.search import Hint
-from mpr.memory.rules.facts import Facts, Trail
+from mpr.memory.rules.game_facts import Facts, Trail
 
 RULE_COST = 2.0
 LITERAL_COST = 3.0

@@ -19,7 +19,7 @@ from mpr.memory.mining.literals import (
     is_name,
     kind_in,
 )
-from mpr.memory.rules.words import words_of
+from mpr.text import words_of
 
 LIKELY = 0.2
 """Finds for each step, from which a kind of place is singled out for a kind of thing."""

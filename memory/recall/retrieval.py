@@ -8,7 +8,7 @@ from mpr.conversations.model import ToolCall
 from mpr.conversations.results import result_value
 from mpr.memory.recall.embedding import Vector
 from mpr.memory.recall.index import ANYTHING
-from mpr.memory.rules.facts import Trail
+from mpr.memory.rules.game_facts import Trail
 from mpr.memory.store.snapshot import Snapshot
 from mpr.records import Hit, Recall, Seen, Shown
 from mpr.rule import StoredRule

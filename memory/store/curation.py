@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from mpr.errors import InputError
 from mpr.memory.rules.cel import tokens
-from mpr.memory.store.legacy import packs_of as packs_of
+from mpr.memory.store.legacy import packs_of
 from mpr.memory.store.snapshot import Revision, Snapshot, standing, version_of
 from mpr.rule import SIGNATURE, Effect, Record, Rule, Status, StoredRule, digest, rule_id
 from mpr.text import one_line

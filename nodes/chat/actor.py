@@ -10,7 +10,7 @@ from langgraph.runtime import get_runtime
 from mpr.background import offload
 from mpr.conversations.holds import REFUSED
 from mpr.integrations.model_calls import ModelStep
-from mpr.models.asking import Prompts
+from mpr.models.chat import Prompts
 from mpr.models.replies import incomplete
 from mpr.nodes.chat.state import ChatContext, ChatState
 from mpr.text import untagged

@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from mpr.api import build_agent, evaluate, train
     from mpr.backtesting import backtest
-    from mpr.environment import Environment, Observation
-    from mpr.environments.checker import check_environment
+    from mpr.environment import Environment, Observation, check_environment
     from mpr.environments.questions import QuestionFile
     from mpr.environments.tools import ToolEnvironment
     from mpr.guard.check_call import check_call
@@ -50,7 +49,7 @@ _MODULES = {
     "backtest": "mpr.backtesting",
     "build_agent": "mpr.api",
     "check_call": "mpr.guard.check_call",
-    "check_environment": "mpr.environments.checker",
+    "check_environment": "mpr.environment",
     "create_agent": "mpr.integrations.agent",
     "evaluate": "mpr.api",
     "learn": "mpr.learning",

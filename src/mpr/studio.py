@@ -21,7 +21,6 @@ from langgraph.runtime import get_runtime
 from pydantic import BaseModel, Field, ValidationError, create_model
 from typing_extensions import TypedDict
 
-from mpr.chat_agent import create_agent
 from mpr.config import DEFAULT_PROFILE, Config, load_config
 from mpr.environment import tasks_of
 from mpr.environments.alfworld.pool import require_engine
@@ -31,11 +30,12 @@ from mpr.graphs.agent import agent_graph
 from mpr.graphs.chat import chat_graph
 from mpr.graphs.compiled import Graph
 from mpr.graphs.training import training_graph
+from mpr.integrations.agent import create_agent
 from mpr.models.budget import Budget
 from mpr.models.chat import open_chat
 from mpr.models.spec import is_model_free
 from mpr.models.wrapped import Model
-from mpr.nodes.chat.context import ChatContext
+from mpr.nodes.chat.state import ChatContext
 from mpr.nodes.context import Context
 from mpr.nodes.state import SHOWN, AgentOutput, AgentState, Update, input_with, settings_of
 from mpr.nodes.training import TrainingContext, TrainingState

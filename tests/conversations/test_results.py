@@ -213,7 +213,15 @@ def test_what_cannot_be_read_is_cut():
     unread += ["order=7 state='op", "[" * 5000 + '"', blocks("{}", '{"order": 7, "sta')]
     assert [each for each in unread if not settled(each).get("cut")] == []
     assert list(rows) == [1]
-    texts = ["[INFO] started", "(5)", "(1,200 rows) found", "[1] A paper", "a=b", "{name} is a field", "00000300"]
+    texts = [
+        "[INFO] started",
+        "(5)",
+        "(1,200 rows) found",
+        "[1] A paper",
+        "a=b",
+        "{name} is a field",
+        "00000300",
+    ]
     assert [settled(text).get("cut") or result_value(text) for text in texts] == texts
 
 

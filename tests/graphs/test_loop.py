@@ -15,13 +15,14 @@ from mpr.errors import InputError, ModelError
 from mpr.memory.learning.gate import Gate
 from mpr.memory.learning.ledger import Ledger
 from mpr.memory.learning.outcomes import nearest
-from mpr.memory.rules.facts import Trail
+from mpr.memory.rules.game_facts import Trail
 from mpr.memory.rules.vocabulary import Vocabulary
 from mpr.records import calls_of, prompts_of
 from mpr.rule import Plan
-from mpr.runs.flags import prepare, warnings
 from mpr.runs.folder import Run
 from mpr.runs.fork import Fork
+from mpr.runs.runner import prepare_run as prepare
+from mpr.runs.runner import run_warnings as warnings
 from mpr.settings import Settings, preset_settings
 
 NOTED = json.dumps({"step": 1, "cause": "It left.", "lesson": "Stay.", "retry": "Try room 1."})

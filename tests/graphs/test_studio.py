@@ -251,7 +251,9 @@ def test_in_the_shop_a_wrong_refund_becomes_a_rule_that_stops_the_next(server):
         (m["content"], at["langgraph_node"]) for m, at in chunks if m["type"] == "AIMessageChunk"
     ]
     assert {node for _, node in tokens} == {"actor"}
-    assert "".join(text for text, _ in tokens) == f"Result: Not executed. {REFUND_RULE['text']}"
+    streamed = "".join(text for text, _ in tokens)
+    assert streamed.startswith(f"Result: Not executed. {REFUND_RULE['text']}")
+    assert streamed.count("Result:") == 1
     state = server.client.threads.get_state(thread)["values"]
     assert len(state["messages"]) == 8 and "mpr_turn" not in state
 

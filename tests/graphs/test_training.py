@@ -12,7 +12,7 @@ from mpr.environment import traits_of
 from mpr.environments.loading import Sessions
 from mpr.memory.mining.literals import action_literals
 from mpr.memory.mining.plans import shorten
-from mpr.memory.rules.facts import Trail
+from mpr.memory.rules.game_facts import Trail
 from mpr.runs.folder import Run
 
 GOOD = [

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from mpr import QuestionFile
 from mpr.config import load_config
-from mpr.conversations.readers.judging import read_verdicts
+from mpr.conversations.readers.verdicts import read_verdicts
 from mpr.experiments.protocol import read_protocol
 from mpr.memory.rules.vocabulary import check_rule
 from mpr.memory.store.packs import read_pack

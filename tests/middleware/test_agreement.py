@@ -12,8 +12,8 @@ from replaying import agrees, replay
 
 from mpr import RuleMemory
 from mpr.conversations.readers import events_of
+from mpr.memory.rules.call_facts import calls_of
 from mpr.memory.rules.cel import condition
-from mpr.memory.rules.scene import scenes_of
 
 
 def test_real_conversations_under_the_airline_pack(shared, tmp_path):
@@ -100,8 +100,8 @@ def test_lazy_and_shared_facts_give_what_whole_fresh_ones_give(sources, turns):
         log = log_of(turns)
         return {"id": "", "events": events_of(log["messages"]), "time": log["time"]}
 
-    for number, shared in enumerate(scenes_of(conversation())):
-        fresh = list(scenes_of(conversation()))[number].facts
+    for number, shared in enumerate(calls_of(conversation())):
+        fresh = list(calls_of(conversation()))[number].facts
         action = {k: dict(v) if hasattr(v, "keys") else v for k, v in fresh["action"].items()}
         whole = {**fresh, "action": action}
         for source in sources:

@@ -19,8 +19,8 @@ from vault import Vault
 
 from mpr import Rule
 from mpr.config import Config
-from mpr.debugger.live import converse
-from mpr.debugger.run_view import RunView
+from mpr.debugger.runs import RunView
+from mpr.debugger.steps import converse
 from mpr.errors import InputError
 from mpr.graphs.agent import agent_graph
 from mpr.nodes.context import Context

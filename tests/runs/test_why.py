@@ -9,7 +9,7 @@ from vault import Vault
 
 import mpr
 from mpr import Rule
-from mpr.debugger.run_view import RunView
+from mpr.debugger.runs import RunView
 from mpr.errors import InputError
 from mpr.runs.fork import Replayer
 from mpr.runs.why import RuleAblation

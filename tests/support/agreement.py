@@ -35,7 +35,10 @@ RULES = {
     "total": "history.map(h, h.name == 'refund', h.args.amount).sum() + action.args.amount > 600",
     "verified": "!('verify' in done)",
     "sent": "action.about.order.state == 'sent'",
-    "known to be sent": "has(action.about.order.state) && action.about.order.state == 'sent'",
+    "known to be sent": (
+        "has(action.about.order) && has(action.about.order.state)"
+        " && action.about.order.state == 'sent'"
+    ),
     "paid": "action.args.amount > action.about.order.paid",
     "once": "history.exists(h, h.name == 'refund' && h.args.order == action.args.order)",
 }

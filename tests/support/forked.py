@@ -94,7 +94,7 @@ def _serve():
     import openai.resources.chat  # noqa: F401
 
     import mpr.cli.progress
-    import mpr.runs.flags
+    import mpr.runs.runner
 
     gc.freeze()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)

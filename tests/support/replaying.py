@@ -16,8 +16,8 @@ from scripted import ScriptedModel
 
 from mpr.conversations.holds import POSTPONED
 from mpr.conversations.readers import events_of
+from mpr.memory.rules.call_facts import calls_of
 from mpr.memory.rules.conditions import blocks
-from mpr.memory.rules.scene import scenes_of
 from mpr.middleware import RuleMiddleware
 
 
@@ -88,5 +88,5 @@ def agrees(live, tested):
 
 
 def _blocked(conversation, rules):
-    scenes = scenes_of(conversation)
+    scenes = calls_of(conversation)
     return {s.call["id"]: {rule.id for rule in rules if blocks(rule, s)} for s in scenes}

@@ -36,8 +36,7 @@ from mpr.memory.rules.conditions import blocks, concerns
 from mpr.memory.rules.examples import broken_examples
 from mpr.memory.rules.vocabulary import CALL_FACTS, check_rule
 from mpr.memory.store.snapshot import Snapshot
-from mpr.models.asking import ask
-from mpr.models.chat import Chat
+from mpr.models.chat import Chat, ask
 from mpr.models.replies import read_json
 from mpr.records import Call, Edit, Json, Lesson, Message
 from mpr.rule import Proposal, Rule, StoredRule

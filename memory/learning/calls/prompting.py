@@ -7,8 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from mpr.errors import ContextOverflow, ModelError
 from mpr.memory.learning.calls.transcripts import cut
-from mpr.models.asking import Prompts, ask
-from mpr.models.chat import Chat
+from mpr.models.chat import Chat, Prompts, ask
 from mpr.records import Call, Json, Message, Role, Usage, add_usage
 from mpr.rule import digest
 

@@ -18,8 +18,7 @@ from mpr.memory.learning.calls.transcripts import (
     outline_conversation,
     steps_of,
 )
-from mpr.models.asking import ask
-from mpr.models.chat import Chat
+from mpr.models.chat import Chat, ask
 from mpr.models.replies import read_json
 from mpr.records import Json, Lesson, Message
 from mpr.text import one_line, quoted

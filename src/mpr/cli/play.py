@@ -200,8 +200,8 @@ def fork(
     json: o.Json = False,
 ) -> None:
     """Play on from a step with something changed. The run and the memory stay as they are."""
-    from mpr.debugger.plain import comparison_text
-    from mpr.debugger.run_view import RunView
+    from mpr.debugger.episodes import comparison_text
+    from mpr.debugger.runs import RunView
     from mpr.runs.fork import Fork, fork_spec_of, typed_rules
 
     view = RunView(run)
@@ -243,8 +243,8 @@ def why(
     json: o.Json = False,
 ) -> None:
     """Find the rule that lost an episode, by forking it without each rule that acted."""
-    from mpr.debugger.plain import finding_text
-    from mpr.debugger.run_view import RunView
+    from mpr.debugger.episodes import finding_text
+    from mpr.debugger.runs import RunView
     from mpr.runs.fork import Replayer, fork_spec_of
     from mpr.runs.why import RuleAblation
 
@@ -291,8 +291,8 @@ def live(
 ) -> None:
     """Play one task with the memory frozen, pausing before each action."""
     flags = dict(locals())
-    from mpr.debugger.live import converse
-    from mpr.debugger.run_view import RunView
+    from mpr.debugger.runs import RunView
+    from mpr.debugger.steps import converse
     from mpr.runs.live import STOPPED, play_live
     from mpr.runs.runner import prepare_run, run_warnings
 

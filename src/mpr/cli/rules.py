@@ -91,7 +91,7 @@ def show(
     as_json: Json = False,
 ) -> None:
     """Show one rule: what it still needs, its history and its evidence."""
-    from mpr.memory.learning.promotion import needs
+    from mpr.memory.learning.outcomes import needs
     from mpr.memory.store.curation import packs_of
 
     store = open_memory(memory, namespace, frozen=True, conversations=conversations)

@@ -106,13 +106,6 @@ class Conversation(TypedDict):
     """Why it broke off, if it did."""
 
 
-def begins_with_error(tool: str, result: str) -> bool:
-    """Superseded: pass `failed=None`."""
-    from mpr.conversations.results import reports_failure, result_value
-
-    return reports_failure(result_value(result), {})
-
-
 def calls_in(events: list[Event]) -> list[ToolCall]:
     return [event for event in events if event["type"] == "call"]
 

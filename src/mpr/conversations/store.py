@@ -23,7 +23,6 @@ import sqlalchemy as sa
 
 from mpr import sql
 from mpr.conversations import legacy, tables
-from mpr.conversations.folders import Conversations as Conversations  # MOVED
 from mpr.conversations.model import (
     Conversation,
     Event,
@@ -49,8 +48,6 @@ from mpr.conversations.tables import (
     turns,
     uses,
 )
-from mpr.conversations.tables import now as now  # MOVED
-from mpr.conversations.tables import rules_in as rules_in  # MOVED
 from mpr.conversations.values import dump, parse
 from mpr.errors import InputError, StorageError
 from mpr.records import Json

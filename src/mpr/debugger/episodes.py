@@ -38,7 +38,7 @@ from mpr.records import (
     calls_of,
     prompts_of,
 )
-from mpr.runs.folder import Cause, Finding, Run, read_finding, row_of
+from mpr.runs.folder import LossCause, Run, WhyFinding, read_finding, row_of
 from mpr.text import one_line
 
 ROUTINE_FIRINGS, SIGNALS_SHOWN = 5, 2
@@ -124,7 +124,7 @@ class EpisodeView(Document):
         return list(self.run.commits.get(self.id, {}).get("decisions", ()))
 
     @cached_property
-    def finding(self) -> Finding | None:
+    def finding(self) -> WhyFinding | None:
         return read_finding(self.run, self.episode) if self.outcome == "lost" else None
 
     @cached_property
@@ -172,7 +172,7 @@ class EpisodeView(Document):
         return ids - {self._cause["rule"]} if self._cause else ids
 
     @property
-    def _cause(self) -> Cause | None:
+    def _cause(self) -> LossCause | None:
         with suppress(InputError):
             return next(iter(self.finding["causes"]), None) if self.finding else None
         return None
@@ -305,7 +305,7 @@ def blocks_in(episode: Episode, steps: Sequence[StepView]) -> list[Block]:
     return sorted(blocks, key=lambda each: (_prefers(episode, each.rule), each.steps, each.action))
 
 
-def block_lines(episode: Episode, blocks: list[Block], cause: Cause | None) -> Iterator[Line]:
+def block_lines(episode: Episode, blocks: list[Block], cause: LossCause | None) -> Iterator[Line]:
     by_rule: dict[str, list[Block]] = {}
     for each in blocks:
         by_rule.setdefault(each.rule, []).append(each)
@@ -340,7 +340,7 @@ def signal_lines(episode: Episode, blocks: list[Block]) -> Iterator[Line]:
         yield stand_in("folded", ", ".join(more))
 
 
-def finding_lines(episode: Episode, finding: Finding) -> Iterator[Line]:
+def finding_lines(episode: Episode, finding: WhyFinding) -> Iterator[Line]:
     if finding["causes"]:
         yield from _cause(episode, finding, finding["causes"][0])
     else:
@@ -360,7 +360,7 @@ def finding_lines(episode: Episode, finding: Finding) -> Iterator[Line]:
     yield line("tried", f"{played}, {cleared}{cost}", "dim")
 
 
-def _cause(episode: Episode, finding: Finding, cause: Cause) -> Iterator[Line]:
+def _cause(episode: Episode, finding: WhyFinding, cause: LossCause) -> Iterator[Line]:
     id_, step = cause["rule"], cause["step"]
     yield line("lost to", f"{id_}  {cause['text']}", "strong", id_)
     if rule := episode["rules"].get(id_):
@@ -383,7 +383,7 @@ def _cause(episode: Episode, finding: Finding, cause: Cause) -> Iterator[Line]:
         yield line("replays", text, "warn" if luck else "")
 
 
-def _no_cause(finding: Finding) -> str:
+def _no_cause(finding: WhyFinding) -> str:
     if not finding["cleared"]:
         return "No fork was finished." if finding["untried"] else "No rule changed any choice."
     together = {

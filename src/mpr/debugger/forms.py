@@ -149,10 +149,10 @@ class ExperimentForm(Dialog[bool]):
 
     def submit(self, typed: dict[str, str], say: Say) -> bool | None:
         from mpr.runs.fork import Replayer, fork_spec_of
-        from mpr.runs.why import Experiment
+        from mpr.runs.why import RuleAblation
 
         run, status = self.episode.run, ""
-        experiment, fork_spec = Experiment(run, self.episode.id), fork_spec_of(run, self.flags)
+        experiment, fork_spec = RuleAblation(run, self.episode.id), fork_spec_of(run, self.flags)
         if (deeds := experiment.deeds(fork_spec)) != self.asked:
             self.asked = deeds
             say(f"It would {', and '.join(deeds)}. Enter agrees, and Esc cancels.")

@@ -39,7 +39,7 @@ from mpr.errors import InputError
 from mpr.records import Episode, Json
 from mpr.rule import StoredRule
 from mpr.runs.folder import WINNER, Run, Summary, home_of, summarize
-from mpr.runs.folder import Row as Played
+from mpr.runs.folder import EpisodeRow as Played
 from mpr.text import one_line
 
 BY_POWER = ("enforced", "advisory", "candidate", "retired")

@@ -17,16 +17,8 @@ from mpr.conversations.model import REPLY, Conversation, calls_in, request_of, s
 from mpr.conversations.readers import read_logs
 from mpr.conversations.readers.files import is_log_name
 from mpr.conversations.readers.logs import Place, summary_of
-from mpr.conversations.store import (
-    SUFFIX,
-    ConversationStore,
-    Given,
-    Located,
-    locate,
-    now,
-    rules_in,
-    store_for,
-)
+from mpr.conversations.store import SUFFIX, ConversationStore, Given, Located, locate, store_for
+from mpr.conversations.tables import now, rules_in
 from mpr.debugger.chats import Chat
 from mpr.debugger.impact import HELD, Impact
 from mpr.debugger.review import Review, TestedRule, when

@@ -27,7 +27,7 @@ from mpr.rule import Rule, shown
 from mpr.text import one_line
 
 if TYPE_CHECKING:
-    from mpr.runs.live import Answer, Pause
+    from mpr.runs.live import Pause, UserChoice
 
 MAX_LISTED = 40
 KEYS = "Enter runs it. Or type another action, p for the prompt, c to play on, q to stop."
@@ -238,9 +238,11 @@ def spent(usage: Usage) -> str:
     return f"{count(usage['calls'], 'call')}, {tokens}, {price}"
 
 
-def converse(pause: "Pause", say: Callable[[str], None], read: Callable[[str], str]) -> "Answer":
+def converse(
+    pause: "Pause", say: Callable[[str], None], read: Callable[[str], str]
+) -> "UserChoice":
     """`mpr live`: show the step in hand, and ask what to do."""
-    from mpr.runs.live import Answer
+    from mpr.runs.live import UserChoice
 
     state = pause.state
     say(f"\n== Step {len(state['steps']) + 1}: {one_line(pause.position.situation.task, 200)}")
@@ -249,15 +251,15 @@ def converse(pause: "Pause", say: Callable[[str], None], read: Callable[[str], s
         try:
             typed = read(f"{one_line(state['proposal'] or '')} > ").strip()
         except (EOFError, KeyboardInterrupt):
-            return Answer("quit")
+            return UserChoice("quit")
         if typed in ("", "c", "q"):
-            return Answer("finish" if typed == "c" else "quit" if typed else "step")
+            return UserChoice("finish" if typed == "c" else "quit" if typed else "step")
         if typed == "p":
             say("\n".join(sections_text(_prompts(pause))) or "No model was called at this step.")
             continue
         action = pause.position.situation.syntax.parse(typed).text
         if (refusal := pause.refusal(action)) is None:
-            return Answer(action=action)
+            return UserChoice(action=action)
         say(f"{refusal} {KEYS}")
 
 

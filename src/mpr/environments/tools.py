@@ -15,9 +15,10 @@ from pydantic import ValidationError
 from mpr.background import run_coroutine
 from mpr.conversations.model import FailureTest, Tool, ToolCall
 from mpr.conversations.results import settle
+from mpr.conversations.values import Uncheckable
 from mpr.environment import Observation
 from mpr.errors import EnvironmentFault, InputError
-from mpr.live.arguments import Uncheckable, describe, received
+from mpr.guard.arguments import describe, received
 from mpr.syntax import syntax_of, tool_action
 from mpr.text import one_line, with_article
 from mpr.verdicts import read_verdict

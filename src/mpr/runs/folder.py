@@ -324,8 +324,3 @@ def read_finding(run: Run, episode: Episode) -> WhyFinding | None:
     if not whole or found["format"] != FINDING_FORMAT:
         raise InputError(f"{path} is damaged, or from a newer release. Run `mpr why` again.")
     return cast(WhyFinding, found) if found["fingerprint"] == fingerprint(episode) else None
-
-
-Finding = WhyFinding  # MOVED
-Cause = LossCause  # MOVED
-Row = EpisodeRow  # MOVED

@@ -18,8 +18,8 @@ from mpr.environments.loading import EnvironmentSpec
 from mpr.errors import InputError
 from mpr.memory.learning.reflection import reads_notes
 from mpr.memory.recall.embedding import open_embeddings
-from mpr.memory.rules.facts import Situation
-from mpr.memory.rules.guard import Guard
+from mpr.memory.rules.action_filter import ActionFilter
+from mpr.memory.rules.game_facts import Situation
 from mpr.memory.rules.power import policy_for
 from mpr.memory.rules.vocabulary import Vocabulary, check_rule
 from mpr.memory.store import curation
@@ -381,7 +381,7 @@ def _checked_action(
     policy = policy_for(
         context.snapshot().executable, settings, context.actor_name, original["attempt"] > 1
     )
-    rejection = Guard(policy, situation).check(action) if settings.guard else None
+    rejection = ActionFilter(policy, situation).check(action) if settings.guard else None
     if rejection and (rule := rejection["rule"]):
         raise InputError(
             f"Rule {rule} blocks `{action}`: {rejection['reason']} "

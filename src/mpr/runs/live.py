@@ -112,6 +112,3 @@ def _watched(context: Context, start: str) -> str:
     if not rule.active:
         raise InputError(f"Rule {rule.id} is {rule.status}, so it never fires. Name another.")
     return rule.id
-
-
-Answer = UserChoice  # MOVED

@@ -6,8 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from mpr.errors import InputError
-from mpr.memory.rules.facts import Situation
-from mpr.memory.rules.guard import Guard
+from mpr.memory.rules.action_filter import ActionFilter
+from mpr.memory.rules.game_facts import Situation
 from mpr.memory.rules.power import Policy, policy_for
 from mpr.models.spec import MODEL_FREE
 from mpr.records import Episode, Usage, add_usage, calls_of
@@ -70,9 +70,9 @@ def _differences(episode: Episode, policy: Policy) -> Iterator[tuple[str, int, s
             if each["rejection"] and (rule := each["rejection"]["rule"]):
                 yield rule, number, {each["action"] or ""}, REDIRECTED
         if step or episode["stop"] == "no action":
-            guard = Guard(policy, situation)
+            guard = ActionFilter(policy, situation)
             for rule in guard.fired:
-                freed = set(Guard(_without(policy, rule), situation).allowed or ())
+                freed = set(ActionFilter(_without(policy, rule), situation).allowed or ())
                 if kept := freed - set(guard.allowed or ()):
                     named = any(situation.about(action)["named"] for action in kept)
                     turned = step is None or step["action"] not in freed
@@ -242,6 +242,3 @@ class RuleAblation:
 
 def _won(branch: Branch) -> bool:
     return branch.episode["outcome"] == "won"
-
-
-Experiment = RuleAblation  # MOVED

@@ -12,8 +12,8 @@ from mpr import Rule, RuleMemory, build_agent
 from mpr.memory.learning.audit import audit
 from mpr.memory.learning.gate import Gate
 from mpr.memory.learning.ledger import Ledger
-from mpr.memory.rules.facts import Trail
-from mpr.memory.rules.odds import chance_above
+from mpr.memory.rules.game_facts import Trail
+from mpr.memory.rules.power import chance_above
 from mpr.memory.rules.vocabulary import Vocabulary
 from mpr.records import calls_of, prompts_of
 from mpr.text import estimate_tokens

@@ -4,7 +4,7 @@ import pytest
 from playing import STAY, WIN, learned, new_memory, play, scripted
 from vault import Vault, Visit
 
-from mpr.memory.learning.promotion import needs
+from mpr.memory.learning.outcomes import needs
 from mpr.rule import Evidence, Record
 
 GRAB = {"text": "Grab the gem.", "effect": "prefer", "action": "grab"}

@@ -12,8 +12,8 @@ from mpr.memory.mining.exploration import explore
 from mpr.memory.mining.habits import Habits
 from mpr.memory.mining.miner import mine
 from mpr.memory.mining.plans import shorten
-from mpr.memory.rules.facts import Situation, Trail
-from mpr.memory.rules.guard import Guard
+from mpr.memory.rules.action_filter import ActionFilter
+from mpr.memory.rules.game_facts import Situation, Trail
 from mpr.memory.rules.power import Policy, in_order
 from mpr.runs.folder import Run
 
@@ -112,7 +112,7 @@ def allowed(rules, task, actions):
     situation = Situation.at_start(start_of(task))
     for move in REPLAY(task, actions):
         situation = situation.after(*move)
-    return Guard(Policy(enforced=in_order(rules)), situation).allowed
+    return ActionFilter(Policy(enforced=in_order(rules)), situation).allowed
 
 
 def shortened(actions):

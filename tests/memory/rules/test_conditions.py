@@ -10,7 +10,7 @@ from mpr import Rule
 from mpr.errors import InputError
 from mpr.memory.rules.cel import condition
 from mpr.memory.rules.conditions import applies, matching
-from mpr.memory.rules.facts import Situation
+from mpr.memory.rules.game_facts import Situation
 from mpr.memory.rules.vocabulary import Vocabulary, check_rule
 
 SYNTAX = {"give": ["give {item} to {person}", "hand {person} {item}"], "visit": ["visit {person}"]}

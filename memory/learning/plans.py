@@ -1,2 +1,0 @@
-# MOVED
-from mpr.memory.learning.outcomes import nearest as nearest

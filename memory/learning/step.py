@@ -1,2 +1,0 @@
-# MOVED
-from mpr.memory.learning.outcomes import learn_from as learn_from

@@ -1,2 +1,0 @@
-# MOVED
-from mpr.memory.learning.trials import Study as Study

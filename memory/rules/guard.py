@@ -1,2 +1,0 @@
-# MOVED
-from mpr.memory.rules.action_filter import ActionFilter as Guard

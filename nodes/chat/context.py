@@ -1,2 +1,0 @@
-# MOVED
-from mpr.nodes.chat.state import ChatContext as ChatContext

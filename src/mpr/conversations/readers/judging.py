@@ -1,2 +1,0 @@
-# MOVED
-from mpr.conversations.readers.verdicts import read_verdicts as read_verdicts

@@ -1,2 +1,0 @@
-# MOVED
-from mpr.debugger.steps import converse as converse

@@ -1,2 +1,0 @@
-# MOVED
-from mpr.debugger.runs import RunView as RunView

@@ -1,2 +1,0 @@
-# MOVED
-from mpr.models.spec import MODEL_FREE as CHOOSERS

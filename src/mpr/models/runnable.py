@@ -1,2 +1,0 @@
-# MOVED
-from mpr.models.chat import bind_model as bind_model

@@ -1,2 +1,0 @@
-# MOVED
-from mpr.runs.fork import Replayer as Replayer
