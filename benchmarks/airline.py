@@ -53,8 +53,8 @@ def learn(logs: Path, work: Path, arm: str, flags: list[str]) -> int:
     """Repeating it resumes the run."""
     given = {
         "policy": ("--policy", work / "policy.md", "--schemas", work / "schemas.json"),
-        "unjudged": (work / "unjudged.jsonl", *FROM_LOGS),
-        "judged": (logs / "train.jsonl", *FROM_LOGS),
+        "unjudged": (work / "unjudged.jsonl", *FROM_LOGS, "--max-false-blocks", "0.03"),
+        "judged": (logs / "train.jsonl", *FROM_LOGS, "--max-false-blocks", "0.02"),
     }[arm]
     where = ("--memory", work / arm, "--out", work / f"{arm}-run", "--workers", "24")
     command = [sys.executable, "-m", "mpr", "learn", *map(str, (*given, *where)), *flags]

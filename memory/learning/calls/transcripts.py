@@ -53,9 +53,22 @@ def describe_conversation(
         lines.insert(at, "(The verdict is about the turn that starts here.)")
     if verdict:
         lines.append(f"Verdict: {describe_verdict(conversation)}")
+        blamed, ids = conversation.get("blamed"), [e.get("id") for e in conversation["events"]]
+        steps = (step for i, step in numbers.items() if blamed and ids[i] == blamed)
+        lines += [f"It blames step {step}." for step in steps]
         if comment := conversation.get("comment"):
             lines.append(f"<comment>{cut(comment, max(width, chars // 10))}</comment>")
-    return "\n".join(["<episode>", *lines, "</episode>"])
+    return "\n".join(["<episode>", *_setting(conversation, width), *lines, "</episode>"])
+
+
+def _setting(conversation: Conversation, width: int) -> Iterator[str]:
+    """The time and the application's facts at its last call. No message need give them."""
+    last = calls_in(conversation["events"])[-1:]
+    if time := next((call["time"] for call in last if "time" in call), conversation.get("time")):
+        yield f"The time: {quoted(time, 40)}"
+    for call in last:
+        if context := call.get("context"):
+            yield f"The application's facts: {quoted(_json(context), max(width, 500))}"
 
 
 def describe_verdict(conversation: Conversation) -> str:
