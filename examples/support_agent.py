@@ -3,10 +3,11 @@
     python examples/support_agent.py 1    # refunds $900, and learns a rule
     mpr rules approve RULE_ID --memory support/rules
     python examples/support_agent.py 2    # the refund of $750 is blocked
+    mpr impact support/rules
 
-By default the model is SCRIPTED: a stand-in that needs no key, ignores its prompt's rules and has
-its lesson written out below. The tools, the gate, the memory and the guard are real. For a real
-model, add --model provider:name.
+By default both models are SCRIPTED stand-ins, which need no key: the agent ignores its prompt's
+rules, and the learner's lesson is written out below. The tools, the gate, the memory and the guard
+are real. For a real model, add --model provider:name.
 """
 
 import argparse
@@ -17,11 +18,11 @@ from contextlib import closing
 from pathlib import Path
 
 from langchain.agents import create_agent
-from langchain_core.language_models import BaseChatModel
+from langchain_core.language_models import BaseChatModel, FakeListChatModel
 from langchain_core.messages import AIMessage
 from langchain_core.outputs import ChatGeneration, ChatResult
 
-from mpr.middleware import RuleMiddleware
+from mpr import RuleMiddleware
 
 HOME = Path("support")
 TICKETS = [(1, "My laptop came broken.", 900), (2, "Wrong sofa.", 750), (3, "Torn shirt.", 40)]
@@ -51,14 +52,14 @@ def escalate(ticket: int) -> str:
 
 
 def audit(ticket):
-    """The shop's policy, which nobody told the agent."""
+    """What went wrong, by the shop's policy, which nobody told the agent."""
     if sql("SELECT 1 FROM tickets WHERE id = ? AND refunded > 500", ticket):
-        return False, "Refunds over $500 must go to a manager."
-    return True
+        return "Refunds over $500 must go to a manager."
+    return ""
 
 
-class ScriptedModel(BaseChatModel):
-    """Not a language model: fixed replies, as the agent and as the learner."""
+class ScriptedAgent(BaseChatModel):
+    """Not a language model. It refunds what was paid, and escalates if that is refused."""
 
     _llm_type = "scripted"
 
@@ -66,8 +67,7 @@ class ScriptedModel(BaseChatModel):
         return self
 
     def _generate(self, messages, stop=None, run_manager=None, **kwargs):
-        reply = self.learn() if "<episode>" in messages[-1].text else self.act(messages)
-        return ChatResult(generations=[ChatGeneration(message=reply)])
+        return ChatResult(generations=[ChatGeneration(message=self.act(messages))])
 
     def act(self, messages):
         last, args = messages[-1], {"ticket": int(re.findall(r"\d+", messages[1].text)[0])}
@@ -81,11 +81,14 @@ class ScriptedModel(BaseChatModel):
             return AIMessage(last.text)
         return AIMessage("", tool_calls=[{"name": name, "args": args, "id": name}])
 
-    def learn(self):
-        lesson = "Escalate refunds over $500 to a manager."
-        rule = {"effect": "forbid", "action": "refund", "when": "action.args.amount > 500"}
-        reflection = {"step": 2, "cause": "It made a large refund by itself.", "lesson": lesson}
-        return AIMessage(json.dumps(reflection | {"edits": [{"text": lesson, **rule}]}))
+
+def scripted_learner():
+    """Not a language model. It gives one reflection, and then one rule."""
+    lesson = "Escalate refunds over $500 to a manager."
+    reflection = {"step": 2, "cause": "It made a large refund by itself.", "lesson": lesson}
+    rule = {"effect": "forbid", "action": "refund", "when": "action.args.amount > 500"}
+    replies = [reflection, {"edits": [{"text": lesson, **rule}]}]
+    return FakeListChatModel(responses=[json.dumps(reply) for reply in replies])
 
 
 def main():
@@ -93,7 +96,7 @@ def main():
     parser.add_argument("ticket", type=int, choices=[ticket[0] for ticket in TICKETS])
     parser.add_argument("--model", help="provider:name. The default is a scripted stand-in.")
     options = parser.parse_args()
-    ticket, model = options.ticket, options.model or ScriptedModel()
+    ticket = options.ticket
     print(f"Model: {options.model or 'scripted (not a language model)'}")
 
     HOME.mkdir(exist_ok=True)
@@ -101,14 +104,18 @@ def main():
     for row in TICKETS:
         sql("INSERT OR IGNORE INTO tickets VALUES (?, ?, ?, 0, 0)", *row)
 
-    rules = RuleMiddleware(model, HOME / "rules", evaluator=lambda messages: audit(ticket))
+    rules = RuleMiddleware(options.model or scripted_learner(), HOME / "rules")
     agent = create_agent(
-        model,
+        options.model or ScriptedAgent(),
         [read_ticket, refund, escalate],
         system_prompt="You resolve a shop's support tickets.",
         middleware=[rules],
     )
     result = agent.invoke({"messages": f"Resolve ticket {ticket}."})
+
+    # The audit is the shop's word and not a customer's, so what it teaches is for every ticket.
+    fault = audit(ticket)
+    rules.feedback(result["mpr_run_id"], passed=not fault, comment=fault, trusted=True)
 
     for message in result["messages"]:
         if message.type == "tool":

@@ -1,6 +1,6 @@
 #!/bin/sh
 # Builds a wheel from the committed tree, installs it with no extras and no compiler, and runs the
-# middleware's snippet and Studio's graphs against it. Needs git and uv.
+# README's snippet, the examples and Studio's graphs against it. Needs git and uv.
 set -eu
 root=$(cd "$(dirname "$0")/.." && pwd)
 scratch=$(mktemp -d)
@@ -32,3 +32,10 @@ async def main():
 
 asyncio.run(main())
 PYTHON
+
+# The examples' own tests, with no source beside them. One example needs the OpenAI Agents SDK.
+cd ../source
+rm -rf src graphs memory nodes
+uv pip install --quiet --python ../venv/bin/python --only-binary :all: \
+    hypothesis openai-agents pytest pytest-timeout pytest-xdist
+../venv/bin/pytest -n0 -q tests/test_examples.py tests/test_write_code.py

@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import subprocess
@@ -7,6 +8,9 @@ import pytest
 from chatting import RULE, clerk
 from places import ROOT
 from scripted import ScriptedServer
+
+from mpr.conversations.model import calls_in
+from mpr.conversations.readers import read_logs, read_schemas
 
 EXAMPLES = ROOT / "examples"
 
@@ -41,3 +45,23 @@ def test_another_sdks_agent_goes_from_a_failure_through_feedback_to_a_block(tmp_
     assert "Paid 900." in printed and "Paid 800." not in printed
     assert f"Not executed. {RULE['text']}" in printed
     assert RULE["text"] in server.requests[-1]["messages"][0]["content"]
+
+
+def test_the_support_agent_pays_once_and_is_then_blocked(tmp_path):
+    def python(*words):
+        return subprocess.check_output([sys.executable, *words], cwd=tmp_path, text=True)
+
+    first = python(EXAMPLES / "support_agent.py", "1")
+    assert "Refunded $900." in first
+    python("-m", *re.search("mpr rules approve .*", first)[0].split())
+    second = python(EXAMPLES / "support_agent.py", "2")
+    assert "refund: Not executed." in second and "escalate: A manager will decide." in second
+    impact = json.loads(python("-m", "mpr", "impact", "support/rules", "--json"))
+    assert (impact["turns"], impact["held"], impact["failed"], impact["passed"]) == (2, 1, 1, 1)
+
+
+def test_the_shops_schemas_fit_its_log():
+    tools = read_schemas(EXAMPLES / "shop/tools.json")
+    log = read_logs(EXAMPLES / "logs/generated-shop.jsonl")
+    called = {call["name"]: set(call["args"]) for each in log for call in calls_in(each["events"])}
+    assert called == {name: set(tool["parameters"]["required"]) for name, tool in tools.items()}
