@@ -80,7 +80,7 @@ class Conversation(TypedDict):
     id: str
     events: list[Event]
     task: NotRequired[str]
-    """Runs of one task share it. Left out, the conversation is a task of its own."""
+    """Tries at one task share it. Left out, the conversation is a task of its own."""
     tools: NotRequired[dict[str, Tool]]
     time: NotRequired[str]
     """In ISO 8601: `now` for the calls that have no time of their own."""

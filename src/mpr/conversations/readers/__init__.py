@@ -1,8 +1,9 @@
 """Reading conversations from messages, logs and traces. docs/logs.md describes the formats."""
 
 from mpr.conversations.readers.files import Problem
-from mpr.conversations.readers.logs import Entry, Logs, Place, Source, read_logs, summary_of
+from mpr.conversations.readers.logs import Entry, Logs, Source, read_logs, summary_of
 from mpr.conversations.readers.messages import events_of
+from mpr.conversations.readers.records import Place
 from mpr.conversations.readers.tools import read_schemas
 from mpr.conversations.readers.verdicts import read_verdicts
 

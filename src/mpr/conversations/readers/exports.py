@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 from mpr.conversations.readers.forms import Fields, decoded, first, label, listed, moment_of, table
-from mpr.conversations.readers.traces import Step
+from mpr.conversations.readers.steps import Step
 
 _KINDS = {
     **dict.fromkeys(("llm", "chat_model", "generation", "chat", "completion"), "model"),

@@ -3,11 +3,9 @@
 The model calls give the words. The tool steps give what ran, and outrank them.
 """
 
-import re
 from collections.abc import Mapping
-from contextlib import suppress
-from dataclasses import dataclass, field, fields, replace
-from datetime import UTC, datetime
+from dataclasses import dataclass, field
+from datetime import datetime
 from itertools import count
 from typing import Any
 
@@ -15,63 +13,34 @@ from mpr.conversations.holds import held_by_text
 from mpr.conversations.model import Event, FailureTest, Said, ToolCall, calls_in
 from mpr.conversations.readers.files import Unreadable
 from mpr.conversations.readers.forms import (
-    Answer,
     Message,
     decoded,
     first,
-    label,
     listed,
     message_of,
     prompt_of,
     table,
 )
 from mpr.conversations.readers.messages import MessageReader, Report, arguments_of, report_cuts
+from mpr.conversations.readers.steps import (
+    AFTER,
+    BEFORE,
+    Pairing,
+    Step,
+    answer_in,
+    is_same_step,
+    received,
+    recognised,
+    requests_in,
+    unquoted,
+)
 from mpr.conversations.readers.tools import Definitions
-from mpr.conversations.results import result_value, settle
+from mpr.conversations.results import settle
 from mpr.conversations.values import Uncheckable
 from mpr.errors import InputError
-from mpr.records import Json
 from mpr.text import one_line
 
-_BEFORE, _AFTER = datetime.min.replace(tzinfo=UTC), datetime.max.replace(tzinfo=UTC)
-_DECORATED = re.compile(
-    r"^(?:running tool:|execute_tool|tools/call|function:|tool:) +|\.tool$", re.I
-)
-_NO_TOOL = re.compile(r"handoff to |\(merged")
-"""Steps that tracers give a tool's kind, though no tool of that name ran."""
 _PAUSES = ("GraphInterrupt", "(Interrupt(", "Interrupt(")
-
-
-@dataclass
-class Step:
-    id: str
-    parent: str = ""
-    kind: str = ""
-    """`model`, `tool`, or anything else."""
-    name: str = ""
-    start: datetime | None = None
-    end: datetime | None = None
-    inputs: list[Any] = field(default_factory=list)
-    """Each form in which the tracer recorded them."""
-    outputs: list[Any] = field(default_factory=list)
-    error: str = ""
-    tool: str = ""
-    """The tool's name, where the tracer gives it apart from the step's."""
-    call_id: str = ""
-    model: str = ""
-    system: Any = None
-    tools: list[Any] = field(default_factory=list)
-    task: str = ""
-    tracer: str = ""
-
-    def filled(self, other: "Step") -> "Step":
-        """With what it lacks taken from another record of the same step."""
-        missing = (each.name for each in fields(self) if not getattr(self, each.name))
-        return replace(self, **{name: getattr(other, name) for name in missing if name != "parent"})
-
-    @property
-    def began(self) -> datetime:
-        return self.start or _BEFORE
 
 
 @dataclass
@@ -109,7 +78,7 @@ class Trace:
         self.actor = ""
         self._earlier_requests = 0
         self._numbers = count(1)
-        steps = sorted(map(_recognised, steps), key=lambda step: step.began)
+        steps = sorted(map(recognised, steps), key=lambda step: step.began)
         self._children: dict[str, list[Step]] = {}
         ids = {step.id for step in steps}
         for step in steps:
@@ -123,7 +92,7 @@ class Trace:
                 "Record and export it with its model calls' inputs and outputs.",
             )
         report_cuts(self.events, report)
-        requests = _requests(self.events)
+        requests = requests_in(self.events)
         self.judged_from = max([0, *requests[1 : self._earlier_requests + 1]])
         """A trace repeats its thread's earlier turns, and its scores are not about those."""
         if not requests:
@@ -143,7 +112,7 @@ class Trace:
         timed = self._messages(exchanges, [] if parent else steps, bool(ran))
         if not parent:
             self.actor = next((each.step.model for each in exchanges if each.acts), "")
-            self._earlier_requests = _earlier_requests([m for at, m in timed if at == _BEFORE])
+            self._earlier_requests = _earlier_requests([m for at, m in timed if at == BEFORE])
         reader = MessageReader(self._failed, self.definitions.parameters, self._report)
         times = {}
         for at, message in timed:
@@ -229,10 +198,10 @@ class Trace:
         if not (opening.has_request and opening.system) or not acting:
             root = next((e for e in around if any(map(_is_request, e.prompt + e.reply))), None)
         system = opening.system or (root.system if root else "")
-        found = [(_BEFORE, Message("system", text=system))]
+        found = [(BEFORE, Message("system", text=system))]
         if acting or (chosen and not has_tool_steps):
             if root and not opening.has_request:
-                found += [(_BEFORE, each) for each in root.prompt if _is_request(each)]
+                found += [(BEFORE, each) for each in root.prompt if _is_request(each)]
             return found + _joined(chosen)
         # The model wrote its calls as text, and its prompts mix the user's words with results.
         source = root or opening
@@ -240,9 +209,9 @@ class Trace:
             source.reply if root and root.reply else [m for e in exchanges[-1:] for m in e.reply]
         )
         messages = reply if any(map(_is_request, reply)) else [*source.prompt, *reply]
-        found += [(_BEFORE, each) for each in messages]
+        found += [(BEFORE, each) for each in messages]
         if reply and reply[-1].role == "agent" and not reply[-1].calls:
-            found[-1] = (_AFTER, reply[-1])
+            found[-1] = (AFTER, reply[-1])
         return found
 
     # What ran
@@ -250,7 +219,7 @@ class Trace:
     def _with_inner_records(self, step: Step) -> Step:
         """A second tracer, or the tool's server, may record the same step inside it."""
         waiting = self._below(step.id)
-        while again := next((each for each in waiting if _is_same_step(step, each)), None):
+        while again := next((each for each in waiting if is_same_step(step, each)), None):
             step = step.filled(again)
             again.kind = ""
             waiting = self._below(step.id)
@@ -259,7 +228,7 @@ class Trace:
     def _with_steps(
         self, events: list[Event], times: dict[str, datetime], ran: list[Step], noted: set[str]
     ) -> list[Event]:
-        pairs = _Pairing(events, times, ran)
+        pairs = Pairing(events, times, ran)
         inner: dict[int, list[ToolCall]] = {}
         has_children = {call.get("parent") for call in calls_in(events)}
         for step, call in pairs.found:
@@ -275,7 +244,7 @@ class Trace:
         merged: list[Event] = []
         unasked = pairs.unasked[::-1]
         for event in events:
-            while unasked and unasked[-1][0].began < times.get(event.get("message", ""), _BEFORE):
+            while unasked and unasked[-1][0].began < times.get(event.get("message", ""), BEFORE):
                 merged.append(unasked.pop()[1])
             merged.append(event)
         merged += [call for _, call in reversed(unasked)]
@@ -284,7 +253,7 @@ class Trace:
     def _apply(self, step: Step, call: ToolCall) -> None:
         if step.tool or step.name in self.definitions.parameters:
             call["name"] = step.tool or step.name
-        if (sent := _arguments(step, call)) is not None:
+        if (sent := received(step, call)) is not None:
             try:
                 call["args"] = arguments_of(sent, self.definitions.parameters.get(call["name"]))
                 call.pop("cut_args", None)
@@ -292,8 +261,8 @@ class Trace:
                 call["args"], call["cut_args"] = {}, ["*"]
         shown = call.copy()
         if step.outputs:
-            answer = _answer_in(step)
-            settle(call, answer.returned if answer else _unquoted(step.outputs[0]), self._failed)
+            answer = answer_in(step)
+            settle(call, answer.returned if answer else unquoted(step.outputs[0]), self._failed)
             if call.get("cut") and shown["result"] is not None and not shown.get("cut"):
                 settle(call, shown["result"], self._failed)
             if shown["status"] not in ("ok", "unanswered") and shown["result"] == call["result"]:
@@ -306,168 +275,6 @@ class Trace:
             call["status"], call["cut"] = "ok", True
         if step.error and call["status"] in ("ok", "unanswered"):
             call["status"] = "failed"
-
-
-class _Pairing:
-    """Which call each tool step ran. A step that no message asked for becomes a call of its own."""
-
-    def __init__(self, events: list[Event], times: dict[str, datetime], ran: list[Step]) -> None:
-        self._times = times
-        turn = max((n for n in _requests(events) if self._time(events[n]) == _BEFORE), default=0)
-        self._calls = calls_in(events[turn:])
-        self._taken: dict[int, Step] = {}
-        claimed = {step.call_id for step in ran}
-        left = [step for step in ran if not self._take(step, self._by_id(step))]
-        for exactly in (True, False):
-            left = [s for s in left if not self._take(s, self._by_name(s, claimed, exactly))]
-        self.unasked: list[tuple[Step, ToolCall]] = []
-        for step in left:
-            if not self._absorbed(step):
-                call = ToolCall(
-                    type="call",
-                    id=step.id if step.call_id in ("", *self._ids()) else step.call_id,
-                    name=step.tool or step.name,
-                    args={},
-                    status="unanswered",
-                    result=None,
-                    cut_args=["*"],
-                )
-                self._taken[id(call)] = step
-                self._calls.append(call)
-                self.unasked.append((step, call))
-        self.found = [(self._taken[id(c)], c) for c in self._calls if id(c) in self._taken]
-
-    def _ids(self) -> list[str]:
-        return [call["id"] for call in self._calls]
-
-    def _time(self, event: Event) -> datetime:
-        return self._times.get(event.get("message", ""), _BEFORE)
-
-    def _take(self, step: Step, calls: list[ToolCall]) -> bool:
-        call = next((each for each in calls if id(each) not in self._taken), None)
-        if call is not None:
-            self._taken[id(call)] = step
-        return call is not None
-
-    def _candidates(self, step: Step) -> list[ToolCall]:
-        """Those of the last reply before it, and then any other that may still have been open."""
-        times = [self._time(call) for call in self._calls]
-        last = max((at for at in times if at < step.began), default=_BEFORE)
-        both = list(zip(times, self._calls, strict=True))
-        return [call for at, call in both if last <= at <= step.began] + [
-            call for at, call in both if at < last and call["status"] == "unanswered"
-        ]
-
-    def _by_id(self, step: Step) -> list[ToolCall]:
-        same = [call for call in self._calls if call["id"] == step.call_id]
-        # Some models number their calls anew in each message.
-        return (
-            same
-            if len(same) < 2
-            else [c for c in self._candidates(step) if c["id"] == step.call_id]
-        )
-
-    def _by_name(self, step: Step, claimed: set[str], exactly: bool) -> list[ToolCall]:
-        name = step.tool or step.name
-        return [
-            call
-            for call in self._candidates(step)
-            if call["id"] not in claimed
-            and call["name"] in (name, re.split(r"[ .:/]", name)[-1])
-            and (not exactly or _agrees(_arguments(step, call), call["args"]))
-        ]
-
-    def _absorbed(self, step: Step) -> bool:
-        """Whether it is a second record of a step that has its call, or a retry of one."""
-        asked = {id(call) for call in self._candidates(step) if "message" in call}
-        for key, other in self._taken.items():
-            earlier, later = (other, step) if other.began <= step.began else (step, other)
-            at_once = earlier.end is None or later.began <= earlier.end
-            one_call = key in asked or (step.call_id != "" and step.call_id == other.call_id)
-            twice = at_once and (one_call or step.tracer != other.tracer)
-            if (twice or (one_call and earlier.error)) and _is_same_step(step, other):
-                self._taken[key] = other.filled(step) if twice else later
-                return True
-        return False
-
-
-def _recognised(step: Step) -> Step:
-    answer = _answer_in(step) if step.kind != "model" else None
-    name = _DECORATED.sub("", step.name)
-    # Older tracers record a tool as a plain span.
-    if not (step.kind == "tool" or (answer and answer.name == name)):
-        return step
-    if _NO_TOOL.match(step.tool or name):
-        return replace(step, kind="")
-    given = table(decoded(step.inputs[0])) if step.inputs else {}
-    asked = label(given.get("id")) if given.get("type") == "tool_call" else ""
-    return replace(
-        step,
-        kind="tool",
-        name=name,
-        tool=step.tool or (answer.name if answer else ""),
-        call_id=step.call_id or (answer.id if answer else asked),
-    )
-
-
-def _is_same_step(one: Step, other: Step) -> bool:
-    if other.kind != "tool" or (one.tool or one.name) != (other.tool or other.name):
-        return False
-    if one.call_id and other.call_id:
-        return one.call_id == other.call_id
-    ours, theirs = _arguments(one), _arguments(other)
-    return ours is None or theirs is None or ours == theirs
-
-
-def _answer_in(step: Step) -> Answer | None:
-    """Where the step's output is a tool's message."""
-    found = table(decoded(step.outputs[0])) if step.outputs else {}
-    if any(
-        "tool_call_id" in each for each in (found, table(found, "kwargs"), table(found, "data"))
-    ):
-        with suppress(InputError):
-            return next(iter(message_of(found).answers), None)
-    # A tool that updates LangGraph's state returns its message inside a command.
-    messages = listed(table(found, "update").get("messages"))
-    return _answer_in(Step("", outputs=messages[-1:])) if messages else None
-
-
-def _arguments(step: Step, call: ToolCall | None = None) -> Json | None:
-    """What the tool got, or None if the step does not say."""
-    if not step.inputs:
-        return None
-    asked = call["args"] if call else {}
-    given = _unquoted(step.inputs[0])
-    for _ in range(3):
-        value = result_value(given) if isinstance(given, str) else given
-        if not isinstance(value, dict):
-            break
-        if value.keys() == {"input"} and "input" not in asked:
-            given = value["input"]
-        elif value.get("type") == "tool_call" and "args" in value:
-            given = value["args"]
-        elif value.keys() >= {"args", "kwargs"} and not value.keys() & asked.keys():
-            if value["args"] and (asked or call is None):
-                return None
-            unnamed = {"args": value["args"]} if value["args"] else {}
-            return {**unnamed, **table(value, "kwargs")}
-        else:
-            # A tracer that hides inputs leaves an empty object.
-            return value if value or not asked else None
-    # A tool with one argument may be recorded with that one's value alone.
-    if call is None or (isinstance(given, str) and given.lstrip().startswith("{")):
-        return None
-    return {"input": given} if "cut_args" in call else None
-
-
-def _agrees(ran: Json | None, asked: Json) -> bool:
-    return ran is not None and all(str(asked.get(name)) == str(ran[name]) for name in ran)
-
-
-def _unquoted(value: Any) -> Any:
-    """Tracers write every value as JSON, a text too."""
-    text = result_value(value) if isinstance(value, str) and value.startswith('"') else None
-    return text if isinstance(text, str) else value
 
 
 def _is_definition(message: Any) -> bool:
@@ -541,10 +348,6 @@ def _is_request(message: Message) -> bool:
     return is_users and bool(message.text) and not held_by_text(message.text)
 
 
-def _requests(events: list[Event]) -> list[int]:
-    return [n for n, e in enumerate(events) if e["type"] == "said" and e["by"] == "user"]
-
-
 def _alike(one: Message, other: Message) -> bool:
     """Whether these are two records of one message. One may lack the ids of its calls."""
     if one.calls or other.calls:
@@ -562,7 +365,7 @@ def _begins(messages: list[Message], start: list[Message]) -> bool:
 
 def _joined(exchanges: list[_Exchange]) -> list[tuple[datetime, Message]]:
     """Each prompt adds what is new in it, so trimming and summarising lose nothing."""
-    found = [(_BEFORE, each) for each in exchanges[0].prompt]
+    found = [(BEFORE, each) for each in exchanges[0].prompt]
     before = None
     for each in exchanges:
         if before is not None:
