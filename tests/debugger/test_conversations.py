@@ -56,6 +56,21 @@ def test_a_log_is_filtered_and_searched(log, flags, expected):
     assert list(rows(log[0], "--memory", log[1], *shlex.split(flags))) == expected.split()
 
 
+def test_a_logs_verdicts_may_come_from_a_file_or_a_score(log, memory, tmp_path):
+    (verdicts := tmp_path / "verdicts.csv").write_text("id,passed\nsmall,no\nbig,yes\n")
+    assert list(rows(log[0], "--verdicts", verdicts, "--only", "failed")) == ["small"]
+    tested = json.loads(
+        show(log[0], "--verdicts", verdicts, "--memory", log[1], "--rules", "--json")
+    )
+    assert tested["rules"][0]["record"]["passed_stopped"] == 2
+
+    scored = {"id": "a", "stars": 2, "messages": [{"role": "user", "content": "Hi."}]}
+    (path := tmp_path / "scored.jsonl").write_text(json.dumps(scored))
+    assert rows(path, "--score", "stars>=4") == {"a": "failed"}
+    with pytest.raises(InputError, match="--score applies only to a log"):
+        show(memory, "--score", "stars>=4")
+
+
 def test_a_log_is_listed_before_it_is_all_read_and_is_read_once(log, tmp_path):
     view, read = open_conversations(shutil.copy(log[0], tmp_path / "log.jsonl"), {}), []
     assert next(view.rows(Filter(search="finally"), read.append)).id == "fair" and read == [1, 2]
@@ -209,7 +224,7 @@ def test_feedback_on_a_log_leaves_it_alone_and_outranks_it(tmp_path):
         ("show LOG --only error", "Use one of: all, failed"),
         ("impact MEMORY --since monday", "not a date"),
         ("impact nowhere", "does not exist"),
-        ("show", "Name a run, a log or a memory"),
+        ("show", "Name a log, a memory or a run folder"),
         ("feedback big --memory MEMORY", "Give one verdict"),
         ("feedback big --memory MEMORY --failed", "--log FILE"),
     ],

@@ -52,7 +52,7 @@ app.add_typer(doctor.data_app, name="data")
 
 
 def main() -> None:
-    """Exit with 0 if the run completed, 1 if errors stopped it, 2 on bad input, 130 on Ctrl-C."""
+    """Exit with 0 if it completed, 1 if errors stopped it, 2 on bad input, 130 on Ctrl-C."""
     if isinstance(sys.stdout, TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # The terminal may not know Unicode.
     try:

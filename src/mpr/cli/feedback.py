@@ -29,7 +29,7 @@ def feedback(
     by: By = None,
     json: o.Json = False,
 ) -> None:
-    """Say whether a conversation passed or failed, and learn from it if a model is named."""
+    """Mark a conversation passed or failed. With a model, learn from it."""
     from mpr.config import load_config
     from mpr.debugger.sources import NO_MEMORY, RecordedView, open_conversations
 
@@ -44,7 +44,7 @@ def feedback(
         decisions = source.feedback(source.namespace, id, passed, comment, thread)
         after = "" if source.teacher() else "No model is named, so no rule was written."
     elif model:
-        raise InputError("--model learns from recorded turns. For a log, run `mpr learn` after.")
+        raise InputError("--model learns from recorded turns. For a log, use `mpr learn` after.")
     else:
         chat = source.open(id)
         decisions = source.judge(chat, passed, comment)

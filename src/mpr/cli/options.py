@@ -44,11 +44,11 @@ MaxTokens = Annotated[int | None, Option(help="Stop cleanly after this many toke
 MaxCost = Annotated[float | None, Option(help="Stop cleanly at this cost. Needs prices.")]
 Seed = Annotated[int | None, Option(help="For the choice of tasks, and for sampling.")]
 Workers = Annotated[int | None, Option(help="Episodes in flight. Default: 1.")]
-ReplyCache = Annotated[Path | None, Option(help="Keep replies here, so that a re-run is free.")]
+ReplyCache = Annotated[Path | None, Option(help="Keep replies here, so that a repeat is free.")]
 Ray = Annotated[str | None, Option(help="Play the episodes on the Ray cluster at this address.")]
-Out = Annotated[Path | None, Option(help="The run's folder. Naming it again resumes the run.")]
+Out = Annotated[Path | None, Option(help="The run folder. Naming it again resumes.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Verdicts = Annotated[Path | None, Option(help="A CSV file with the columns id and passed.")]
 Score = Annotated[
-    str | None, Option(help="The feedback score that says which runs passed: NAME or 'NAME>=0.7'.")
+    str | None, Option(help="The feedback score that says what passed: NAME or 'NAME>=0.7'.")
 ]

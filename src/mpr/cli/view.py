@@ -12,6 +12,7 @@ from typer import Argument, Option
 
 from mpr.cli import options as o
 from mpr.cli.output import note, print_json, print_lines, say
+from mpr.cli.reports import Schemas
 from mpr.cli.rule_options import By
 from mpr.errors import InputError
 
@@ -22,11 +23,17 @@ app = typer.Typer()
 
 Where = Annotated[
     str | None,
-    Argument(help="A run, a log, a memory, or recorded turns' folder or URL. Default: --memory."),
+    Argument(
+        metavar="[SOURCE]",
+        help="A log, a memory, its recorded turns, or a run folder. Default: --memory.",
+    ),
 ]
 Which = Annotated[
     str | None,
-    Argument(help="An episode's, task's, conversation's or thread's id. Its start will often do."),
+    Argument(
+        metavar="[ID]",
+        help="A conversation's, turn's or thread's id, or its start. In a run: an episode's.",
+    ),
 ]
 Only = Annotated[
     str,
@@ -37,7 +44,8 @@ Tool = Annotated[str, Option(help="Only conversations that call this tool.")]
 Since = Annotated[str, Option(help="Only conversations from this day on, such as 2025-01-31.")]
 Until = Annotated[str, Option(help="Only conversations up to and on this day.")]
 Unfold = Annotated[bool, Option("--unfold", help="Add long texts and routine detail.")]
-FOR_CONVERSATIONS = ("tool", "since", "until", "memory", "namespace", "conversations")
+SOURCE_FLAGS = ("memory", "namespace", "conversations", "verdicts", "score", "schemas")
+FOR_CONVERSATIONS = ("tool", "since", "until", *SOURCE_FLAGS)
 PROBLEMS_SHOWN = 5
 
 
@@ -45,8 +53,8 @@ PROBLEMS_SHOWN = 5
 def show(
     run: Where = None,
     episode: Which = None,
-    step: Annotated[int | None, Option(help="Only this step of the episode.")] = None,
-    prompts: Annotated[bool, Option("--prompts", help="Add exact prompts and replies.")] = False,
+    step: Annotated[int | None, Option(help="In a run: only this step.")] = None,
+    prompts: Annotated[bool, Option("--prompts", help="In a run: add the prompts.")] = False,
     only: Only = "all",
     search: Search = "",
     tool: Tool = "",
@@ -56,23 +64,26 @@ def show(
         int | None, Option(min=0, help="List at most this many, or 0 for all. Of threads: 500.")
     ] = None,
     rules: Annotated[
-        bool, Option("--rules", help="List a run's rules, or those that await a decision.")
+        bool, Option("--rules", help="List the rules that await a decision, or a run's.")
     ] = False,
     rule: Annotated[str | None, Option(help="One rule, and where it acted or would have.")] = None,
     unfold: Unfold = False,
+    verdicts: o.Verdicts = None,
+    score: o.Score = None,
+    schemas: Schemas = None,
     memory: o.Memory = None,
     namespace: o.Namespace = None,
     conversations: o.Conversations = None,
     json: o.Json = False,
 ) -> None:
-    """Print conversations, a run's episodes or a rule as plain text or JSON."""
+    """Print conversations, rules or a run folder. As text, or as JSON."""
     flags = dict(locals())
     from mpr.debugger.views import Filter, document_text, sections_text
 
     if episode is None and (step is not None or prompts):
-        raise InputError("--step and --prompts are about one episode. Name it after the run.")
+        raise InputError("--step and --prompts are about one episode. Give its id too.")
     if (episode is not None) + rules + (rule is not None) > 1:
-        raise InputError("Name an episode, --rules or --rule, but only one of them.")
+        raise InputError("Give an id, --rules or --rule, but only one of them.")
     chosen, source = Filter(only, search, tool, rule or "", since, until), _open(run, flags)
     if episode is None and not rules and rule is None:
         episode = source.named
@@ -105,15 +116,19 @@ def debug(
     base_url: o.BaseUrl = None,
     env: o.Env = None,
     data: o.Data = None,
+    verdicts: o.Verdicts = None,
+    score: o.Score = None,
+    schemas: Schemas = None,
     memory: o.Memory = None,
     namespace: o.Namespace = None,
     conversations: o.Conversations = None,
     by: By = None,
 ) -> None:
-    """Read conversations and decide on rules, or step through a run. Press ? for the keys."""
+    """Read conversations and decide on rules. It also steps through a run folder."""
     flags = {"model": model, "base_url": base_url, "env": env, "data": data}
     places = {"memory": memory, "namespace": namespace, "conversations": conversations}
-    source = _open(run, flags | places, by)
+    reading = {"verdicts": verdicts, "score": score, "schemas": schemas}
+    source = _open(run, flags | places | reading, by)
     opened = source.open(name) if (name := episode or source.named) else None
     if find_spec("textual") is None:
         raise InputError("`mpr debug` needs the debug extra: pip install '.[debug]' in a clone.")
@@ -135,11 +150,14 @@ def report(
     rule: Annotated[str, Option(help="Only conversations in which this rule would act.")] = "",
     since: Since = "",
     until: Until = "",
+    verdicts: o.Verdicts = None,
+    score: o.Score = None,
+    schemas: Schemas = None,
     memory: o.Memory = None,
     namespace: o.Namespace = None,
     conversations: o.Conversations = None,
 ) -> None:
-    """Write conversations or a run, with rules and charts, to one HTML file."""
+    """Write one HTML file, with charts. It holds conversations and rules, or a run folder."""
     flags = dict(locals())
     from mpr.debugger.report import write_report
     from mpr.debugger.views import Filter
@@ -166,7 +184,7 @@ def impact(
     conversations: o.Conversations = None,
     json: o.Json = False,
 ) -> None:
-    """Say what the rules held, what the agent did next, and whether that helped."""
+    """Say what the rules held, and whether that helped."""
     flags = dict(locals())
     from mpr.debugger.sources import ConversationsView
     from mpr.debugger.views import Filter, sections_text
@@ -202,7 +220,7 @@ def _open(
         return RunView(path)
     from mpr.debugger.sources import open_conversations
 
-    settings = ("memory", "namespace", "conversations", "model", "base_url")
+    settings = (*SOURCE_FLAGS, "model", "base_url")
     return open_conversations(place, {name: flags.get(name) for name in settings}, by)
 
 

@@ -283,13 +283,13 @@ class TestedRule(RuleView):
             )
             return
         now, before = dict(record), dict(old or {})
-        for name in ("failed", "passed"):
+        for name in filter(now.get, ("failed", "passed")):
             stopped, tasks = now[f"{name}_stopped"], now[f"{name}_tasks"]
             text = f"{stopped:,} of {now[name]:,} that {name}"
             text += f", in {count(tasks, 'task')}" if tasks else ""
             text += f" (was {before[f'{name}_stopped']:,})" if before else ""
             yield line("stops", text, ("good" if name == "failed" else "bad") if stopped else "")
-        if record.unjudged_stopped:
+        if record.unjudged_stopped or not (record.failed or record.passed):
             yield line(
                 "stops", f"{record.unjudged_stopped:,} of {record.unjudged:,} unjudged", "dim"
             )

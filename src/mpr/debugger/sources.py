@@ -6,6 +6,7 @@ import threading
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import count as count_from
 from itertools import groupby
 from pathlib import Path
@@ -14,9 +15,8 @@ from typing import Any, NamedTuple
 from mpr.config import Config, load_config
 from mpr.conversations import search
 from mpr.conversations.model import REPLY, Conversation, calls_in, request_of, searched
-from mpr.conversations.readers import read_logs
+from mpr.conversations.readers import Place, read_logs, summary_of
 from mpr.conversations.readers.files import is_log_name
-from mpr.conversations.readers.logs import Place, summary_of
 from mpr.conversations.store import SUFFIX, ConversationStore, Given, Located, locate, store_for
 from mpr.conversations.tables import now, rules_in
 from mpr.debugger.chats import Chat
@@ -39,6 +39,7 @@ from mpr.records import Decision, Json
 from mpr.rule import StoredRule
 from mpr.text import one_line
 
+FOR_LOGS = ("verdicts", "score", "schemas")
 MEMORY_MARKER = "mpr-memory.json"
 NO_MEMORY = "A verdict is kept with a memory. Name one with --memory."
 SAME_AS = {"lost": "failed", "won": "passed"}
@@ -169,12 +170,19 @@ class LogView(ConversationsView):
     """The log is read once, and only as far as is asked for, so its start is listed at once."""
 
     def __init__(
-        self, path: Path, config: Config, store: ConversationStore | None, by: str | None
+        self,
+        path: Path,
+        config: Config,
+        store: ConversationStore | None,
+        by: str | None,
+        reading: Mapping[str, Any],
     ) -> None:
+        """`reading` holds options of `read_logs`."""
         super().__init__(config, store, by)
         self.path, self.name = path.resolve(), one_line(path.resolve().name)
         self._verdicts = store.log_verdicts(self.namespace) if store else None
-        self._logs = read_logs(path, feedback=self._verdicts)
+        self._read_logs = partial(read_logs, path, feedback=self._verdicts, **reading)
+        self._logs = self._read_logs()
         self._unread, self._reading = self._logs.placed(), threading.Lock()
         self._read: list[Logged] = []
 
@@ -224,7 +232,7 @@ class LogView(ConversationsView):
         return [*found, f"And {more:,} more."] if more else found
 
     def history(self, namespace: str, rules: Sequence[StoredRule]) -> Iterable[Conversation]:
-        return read_logs(self.path, feedback=self._verdicts)
+        return self._read_logs()
 
     def threads(self, namespace: str, since: str) -> Iterable[Iterable[Conversation]]:
         for each in self.history(namespace, ()):
@@ -396,6 +404,8 @@ def open_conversations(
     place: str | Path | None, flags: Mapping[str, Any], by: str | None = None
 ) -> ConversationsView:
     """A log, or recorded turns by their own place or their memory's. Nothing is listed yet."""
+    reading = {name: flags[name] for name in FOR_LOGS if flags.get(name)}
+    flags = {name: value for name, value in flags.items() if name not in FOR_LOGS}
     config, text = load_config(flags), str(place or "")
     is_memory = text.startswith(("http://", "https://")) or Path(text, MEMORY_MARKER).exists()
     located = locate(text, config.conversations) if text and not is_memory else None
@@ -406,6 +416,8 @@ def open_conversations(
         config, text, located = load_config({**flags, "memory": text}), "", None
     elif folder and folder.name.endswith(SUFFIX) and not flags.get("memory"):
         config = load_config({**flags, "memory": str(folder).removesuffix(SUFFIX)})
+    if reading and (located or not text):
+        raise InputError(f"--{next(iter(reading))} applies only to a log. Leave it out here.")
     if located:  # The memory's marks and evidence may be in that database too.
         where = str(folder or located.store.engine.url.render_as_string(hide_password=False))
         config = config.model_copy(update={"conversations": where})
@@ -416,11 +428,11 @@ def open_conversations(
         return RecordedView(located, config, by)
     if text:
         if not _exists(text):
-            raise InputError(f"{text} is not a run folder, a log or a memory: it does not exist.")
-        return LogView(_log_path(Path(text).expanduser()), config, store, by)
+            raise InputError(f"{text} is not a log, a memory or a run folder: it does not exist.")
+        return LogView(_log_path(Path(text).expanduser()), config, store, by, reading)
     if store is None:
         raise InputError(
-            "Name a run, a log or a memory's folder. For a memory on a server, add --conversations "
+            "Name a log, a memory or a run folder. For a memory on a server, add --conversations "
             "with what the application gave as `conversations=`."
         )
     if not store.exists and not (config.memory and _exists(config.memory)):
