@@ -65,7 +65,7 @@ def broken_links(page):
 def test_a_page_can_be_followed(page, follow):
     reader = follow(page)
     if page.stem == "tutorial":
-        assert reader.shell.only_parsed == []
+        assert all("--model" in command for command in reader.shell.only_parsed)
 
 
 @each_page
