@@ -1,7 +1,4 @@
-"""The shop that guard_cost.py and soak.py put under load. Its model is a script, its rules filler.
-
-It uses only what release 0.1 had too, so that the same load can be put on that.
-"""
+"""The shop that guard_cost.py and soak.py load. Its model is a script, its rules filler."""
 
 import asyncio
 import json
@@ -21,7 +18,6 @@ from mpr.rule import StoredRule
 
 LIMIT = 500
 PROMPT = "You serve the customers of an online shop. Look an order up before you change it."
-IS_FIRST_RELEASE = not hasattr(mpr, "create_agent")
 _ITEMS = "kettle lamp jacket monitor blender backpack tent keyboard mirror drill scarf router"
 _OPENINGS = ["Hello,", "Hi there.", "Good morning,", "Sorry to bother you, but", "Please help:"]
 _TROUBLES = ["arrived broken", "is the wrong size", "never came", "stopped working", "leaks"]
@@ -46,7 +42,6 @@ _CONDITIONS = [
     ("send_mail", "size(action.args.text) > 2000 + {n}"),
     (None, "action.repeats > 5 + {n}"),
 ]
-_PLAINER = "'cancel' in done && action.repeats > {n}"
 refunded: list[float] = []
 
 
@@ -132,8 +127,6 @@ def fill(memory: str | Path, count: int) -> None:
         fields = {"status": "advisory", "source": "model"}
         if number < min(count // 2, 50):
             action, when = _CONDITIONS[number % 10]
-            if IS_FIRST_RELEASE and re.search("about|history|sources", when):
-                when = _PLAINER
             fields |= {"effect": "forbid", "action": action, "when": when.format(n=number // 10)}
             if number % 10 < 5:
                 fields |= {"status": "enforced", "source": "user", "approved": True}

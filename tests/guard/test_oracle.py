@@ -1,4 +1,4 @@
-"""Every way in decides as an independent oracle does. benchmarks/agreement.py plays many more."""
+"""Every way in decides as an independent oracle does. benchmarks/oracle.py plays many more."""
 
 from agreement import Desk, oracle, plan
 

@@ -40,7 +40,7 @@ GIVING_UP_LATE = (
     "These steps were carried out, and have not been undone: {}."
 )
 NOT_LEARNED = (
-    "The memory cannot be reached, so nothing is learned from the run %s. Its verdict is kept. "
+    "The memory cannot be reached, so nothing is learned from the turn %s. Its verdict is kept. "
     "To learn from it later, give it to `feedback`."
 )
 EXPIRY_SECONDS, EXPIRY_WAIT = 3600, 0.5
@@ -216,7 +216,7 @@ class Guard:
         task: str | None = None,
     ) -> TurnState:
         """`events` end with the request."""
-        is_read = False
+        since, is_read = time.time(), False
         with logged("read the rules"):
             is_read = bool(self.memory(namespace).current())
         if is_read and self._chat is None:
@@ -234,7 +234,7 @@ class Guard:
             namespace=namespace,
             thread=thread,
             task=task or id,
-            since=time.time(),
+            since=since,
             actor="",
             events=events,
             own=own,
@@ -283,7 +283,7 @@ class Guard:
 
     def evaluate(self, messages: Callable[[], list[AnyMessage]]) -> Verdict | None:
         if self.evaluator is not None:
-            with logged("evaluate the run"), detached():
+            with logged("evaluate the turn"), detached():
                 return read_verdict(_awaited(self.evaluator(messages())), "The evaluator")
         return None
 
@@ -311,24 +311,24 @@ class Guard:
         return writes and self.memories.answers(namespace)
 
     def count(self, namespace: str, run_id: str) -> None:
-        with logged(f"update the memory after the run {run_id}"):
+        with logged(f"update the memory after the turn {run_id}"):
             report_learned(self._learner(namespace).count(run_id), namespace, run_id)
 
     def reflect(self, namespace: str, run_id: str) -> Lesson | None:
         if self._chat is not None:
-            with logged(f"learn from the run {run_id}"), detached():
+            with logged(f"learn from the turn {run_id}"), detached():
                 return self._learner(namespace).reflect(run_id)
         return None
 
     def distil(self, namespace: str, run_id: str, lesson: Lesson | None) -> Lesson | None:
         if lesson is not None and self.can_learn(namespace):
-            with logged(f"learn from the run {run_id}"), detached():
+            with logged(f"learn from the turn {run_id}"), detached():
                 return self._learner(namespace).distil(run_id, lesson)
         return lesson
 
     def commit(self, namespace: str, run_id: str, lesson: Lesson | None) -> list[Decision]:
         decisions = None
-        with logged(f"update the memory after the run {run_id}"):
+        with logged(f"update the memory after the turn {run_id}"):
             work = partial(self._learner(namespace).commit, run_id, lesson)
             if (decisions := self.memories.unless_down(namespace, work)) is None:
                 self.count(namespace, run_id)

@@ -71,14 +71,14 @@ class Memories:
         self._overtaken: dict[RuleMemory, Future[Any]] = {}
 
     def of_request(self, context: Any) -> str:
-        """A failure here does fail the run: any fallback would be another tenant's rules."""
+        """A failure here does fail the turn: any fallback would be another tenant's rules."""
         if not callable(self._namespace):
             return self._namespace
         try:
             name = self._namespace(context)
         except (AttributeError, KeyError, TypeError) as error:
             raise InputError(
-                f"The `namespace` function failed on this run's context ({error!r}). "
+                f"The `namespace` function failed on this turn's context ({error!r}). "
                 "Pass the context that it reads: agent.invoke(..., context=...)."
             ) from error
         return _checked(name)
