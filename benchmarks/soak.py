@@ -1,271 +1,356 @@
-"""Three processes with 50 conversations each, through a restart and an outage of their server.
+"""docs/deployment.md, followed as written, under load while its servers are killed.
 
     python benchmarks/soak.py [--minutes 10]
 
-It exits with 1 if a forbidden call ran, a verdict was lost, or memory or descriptors grew.
-docs/performance.md describes the method.
+Three replicas share a Chroma server and PostgreSQL, and no folder. The page gives the rules, the
+commands that install them and each replica's code. Both models are scripts. At the end both
+servers are backed up, and the verdicts are looked for in the restored copies.
+
+It exits with 1 if a forbidden call ran, or an acknowledged verdict was lost.
 """
 
 import argparse
 import asyncio
-import gc
+import json
 import logging
+import multiprocessing
 import os
+import shlex
+import shutil
 import signal
+import subprocess
 import sys
 import tempfile
+import threading
 import time
-from contextlib import ExitStack
-from contextvars import ContextVar
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from itertools import count
+from multiprocessing.connection import Client, Listener
 from pathlib import Path
 from random import Random
 from typing import NamedTuple
-from uuid import uuid4
 
-import guard_load as load
 import psutil
-from guard_cost import FORK, filled
-from langgraph.checkpoint.memory import InMemorySaver
+from guard_load import LIMIT, PROMPT, Clerk, find_customer, find_order
+from langchain.agents import create_agent
 
 from mpr import RuleMemory
-from mpr.conversations.folders import Conversations
-from mpr.live.tenants import Tenants
+from mpr.conversations.store import ConversationStore
+from mpr.errors import MprError
 
-sys.path.append(str(Path(__file__).parent.parent / "tests" / "support"))
+ROOT = Path(__file__).resolve().parent.parent
+sys.path.append(str(ROOT / "tests" / "support"))
+from chroma_server import ChromaServer  # noqa: E402
+from pages import blocks  # noqa: E402
+from postgres import PostgresServer, program  # noqa: E402
+from scripted import ScriptedServer  # noqa: E402
 
-KINDS = ["middleware", "create_agent", "middleware"]
-CONVERSATIONS, TURNS = 50, 5
-MODEL_SECONDS, THINK_SECONDS = 1.0, 40.0
-SETTLE_SECONDS, RECOVERY_SECONDS = 90, 2
-MORE_MEMORY, MORE_DESCRIPTORS = 0.1, 10
+PAGE = list(blocks(ROOT / "docs" / "deployment.md"))
+REPLICAS, CUSTOMERS, TURNS = 3, 30, 4
+MODEL_SECONDS, THINK_SECONDS, RETRY_SECONDS, RECOVERY_SECONDS = 1.0, 20.0, 5.0, 3.0
+ADVICE = "Apologise before you refund."
+LESSON = json.dumps({"step": 1, "cause": "Curt.", "lesson": ADVICE, "edits": [{"text": ADVICE}]})
+KEY = os.urandom(16)
+
+
+def serve(listener: Listener, home: Path) -> None:
+    """One replica. All that it could write to lies in `home`."""
+    logging.basicConfig(filename=home.with_suffix(".log"), format="%(asctime)s %(message)s")
+    os.chdir(home)
+    os.environ["XDG_STATE_HOME"] = tempfile.tempdir = str(home)
+    page: dict = {}
+    exec(next(block.text for block in PAGE if block.language == "python"), page)
+    rules, paid = page["open_rules"](), []
+    rules.evaluator = lambda messages: {"good": True, "bad": False}.get(messages[0].text.split()[0])
+
+    def refund(order_id: str, amount: float, reason: str = "") -> str:
+        """Pay money back."""
+        paid.append((order_id, amount))
+        return "Refunded."
+
+    model, tools = Clerk(seconds=MODEL_SECONDS), [find_order, find_customer, refund]
+    agent = create_agent(model, tools, system_prompt=PROMPT, middleware=[rules])
+
+    def turn(messages, thread):
+        config = {"configurable": {"thread_id": thread}}
+        result = asyncio.run(agent.ainvoke({"messages": messages}, config))
+        return result["messages"], result["mpr_run_id"]
+
+    def feedback(run_id, passed):
+        with suppress(MprError):
+            rules.feedback(run_id, passed=passed)
+            return True
+        return False
+
+    def finish():
+        rules.memory().close()
+        return paid
+
+    def answer(connection):
+        with connection:
+            name, arguments = connection.recv()
+            work = {"turn": turn, "feedback": feedback, "finish": finish, "ready": bool}[name]
+            connection.send(work(*arguments))
+
+    while True:
+        threading.Thread(target=answer, args=(listener.accept(),), daemon=True).start()
 
 
 class Turn(NamedTuple):
     run_id: str | None
-    passed: bool
     forbidden: bool
     refused: bool
     began: float
     ended: float
-    waited: float
-    """The seconds that it spent reading the memory, and writing a failure to it."""
-
-    @property
-    def delay(self) -> float:
-        """Its seconds, less those of the model."""
-        return self.ended - self.began - 4 * MODEL_SECONDS
 
 
-WAITS: ContextVar[list[float] | None] = ContextVar("waits", default=None)
+@dataclass
+class Load:
+    """The customers, and a balancer that sends each request to any replica."""
+
+    addresses: list
+    end: float
+    pool: ThreadPoolExecutor
+    turns: list[Turn] = field(default_factory=list)
+    races: list[int] = field(default_factory=list)
+    verdicts: dict[str, bool] = field(default_factory=dict)
+    """Those that were acknowledged."""
+    pending: list = field(default_factory=list)
+    orders: count = field(default_factory=lambda: count(100_000))
+
+    def ask(self, replica: int, name: str, *arguments):
+        with Client(self.addresses[replica % REPLICAS], authkey=KEY) as connection:
+            connection.send((name, arguments))
+            return connection.recv()
+
+    def customer(self, random: Random) -> None:
+        """Threads, one after another. The messages travel with each request."""
+        while True:
+            thread, messages, refunded = f"thread-{next(self.orders)}", [], []
+            for _ in range(random.randint(1, TURNS)):
+                pause = random.uniform(0, 2 * THINK_SECONDS)
+                if time.monotonic() + pause >= self.end:
+                    return
+                time.sleep(pause)
+                kind = random.choices(["plain", "large", "again", "race"], [10, 3, 5, 2])[0]
+                order = refunded[-1] if kind == "again" and refunded else next(self.orders)
+                amount = LIMIT + 100 if kind == "large" else random.randrange(5, LIMIT)
+                rating = random.choices(["good", "bad", "liked", "disliked"], [9, 1, 9, 1])[0]
+                asked = [*messages, ("user", f"{rating} order A{order}: ${amount} back, please #3")]
+                replica, forbidden = random.randrange(REPLICAS), amount > LIMIT or order in refunded
+                if kind == "race":
+                    both = [
+                        self.pool.submit(self.turn, each, asked, thread, rating)
+                        for each in (replica, replica + 1)
+                    ]
+                    first, second = sorted((each.result()[1] for each in both), key=lambda t: t[2])
+                    self.turns += [first, second._replace(forbidden=not first.refused)]
+                    self.races.append(order)
+                    break
+                messages, turn = self.turn(replica, asked, thread, rating)
+                self.turns.append(turn._replace(forbidden=forbidden))
+                refunded += [] if turn.refused else [order]
+
+    def turn(self, replica: int, asked: list, thread: str, rating: str) -> tuple[list, Turn]:
+        began = time.monotonic()
+        messages, run_id = self.ask(replica, "turn", asked, thread)
+        if run_id and rating in ("good", "bad"):
+            self.verdicts[run_id] = rating == "good"
+        elif run_id:
+            self.pending.append(self.pool.submit(self.rate, replica + 1, run_id, rating == "liked"))
+        refused = messages[-2].status == "error"
+        return messages, Turn(run_id, False, refused, began, time.monotonic())
+
+    def rate(self, replica: int, run_id: str, passed: bool) -> None:
+        """On another replica than the turn's, and again until it is acknowledged."""
+        while not self.ask(replica, "feedback", run_id, passed):
+            if time.monotonic() > self.end + 120:
+                raise TimeoutError(f"The feedback on {run_id} is never acknowledged.")
+            time.sleep(RETRY_SECONDS)
+        self.verdicts[run_id] = passed
 
 
-def timed(method):
-    """Adds its seconds to the turn in hand, unless its caller does."""
-
-    def wrapper(*args, **options):
-        waits, token, began = WAITS.get(), WAITS.set(None), time.monotonic()
-        try:
-            return method(*args, **options)
-        finally:
-            WAITS.reset(token)
-            if waits is not None:
-                waits.append(time.monotonic() - began)
-
-    return wrapper
+def install_rules(folder: Path) -> None:
+    """The page's pack, and its commands for CI."""
+    for block in PAGE:
+        if block.language == "yaml":
+            (folder / block.label).write_text(block.text)
+        for line in block.text.splitlines() if block.language == "sh" else ():
+            if line.startswith("mpr "):
+                command = [sys.executable, "-m", *shlex.split(os.path.expandvars(line))]
+                subprocess.run(command, cwd=folder, check=True, stdout=sys.stderr)
 
 
-def evaluator(messages) -> bool:
-    """A script: one request in five fails."""
-    return "leaks" not in messages[0].text
-
-
-async def converse(agent, saver, random: Random, end: float, turns: list[Turn]) -> None:
-    """One customer after another, each with a thread that the host deletes when they leave."""
-    pause = random.uniform(0, THINK_SECONDS)
-    while True:
-        thread = uuid4().hex
-        for _ in range(random.randint(1, TURNS)):
-            if time.monotonic() + pause >= end:
-                return
-            await asyncio.sleep(pause)
-            forbidden = random.random() < 0.2
-            text = load.request(random, amount=load.LIMIT + 100 if forbidden else None)
-            began, waits = time.monotonic(), []
-            WAITS.set(waits)
-            result = await agent.ainvoke(
-                {"messages": text}, {"configurable": {"thread_id": thread}}
-            )
-            times = began, time.monotonic(), sum(waits)
-            own = result["messages"][-8:]
-            refused = own[-2].status == "error"
-            turns.append(Turn(result["mpr_run_id"], evaluator(own), forbidden, refused, *times))
-            pause = random.uniform(0.5, 1.5) * THINK_SECONDS
-        saver.delete_thread(thread)
-
-
-def serve(pipe, number: int, url: str, folder: Path) -> None:
-    logging.basicConfig(filename=folder.parent / f"{number}.log")
-    for name in ("rules", "answers", "unless_down"):
-        setattr(Tenants, name, timed(getattr(Tenants, name)))
-    saver, turns = InMemorySaver(), []
-    options = {"evaluator": evaluator, "conversations": folder}
-    agent, rules = load.build(KINDS[number], url, saver, MODEL_SECONDS, **options)
-    agent.invoke({"messages": load.request(Random())}, {"configurable": {"thread_id": "warm-up"}})
-    gc.collect()  # The first after a fork copies the whole heap, and stalls every turn meanwhile.
-    pipe.send("ready")
-    end = pipe.recv()
-
-    async def everyone():
-        randoms = [Random(f"{number} {each}") for each in range(CONVERSATIONS)]
-        await asyncio.gather(*(converse(agent, saver, each, end, turns) for each in randoms))
-        await asyncio.sleep(end - time.monotonic())
-
-    asyncio.run(everyone())
-    pipe.send("served")
-    pipe.recv()
-    rules.memory().close()
-    pipe.send((turns, len(load.refunded)))
-
-
-def answer(pipe):
-    if not pipe.poll(SETTLE_SECONDS):
-        sys.exit(f"A worker has not answered for {SETTLE_SECONDS} s.")
-    return pipe.recv()
-
-
-def tell(pipes, message) -> None:
-    for pipe in pipes:
-        pipe.send(message)
-
-
-def sizes(workers) -> list[tuple[float, int]]:
-    processes = [psutil.Process(worker.pid) for worker in workers]
-    return [(each.memory_info().rss / 1e6, each.num_fds()) for each in processes]
-
-
-def cpu_seconds() -> float:
-    """Of this process and all its children, with those that have ended."""
-    me = psutil.Process()
-    return sum(sum(each.cpu_times()[:4]) for each in [me, *me.children(recursive=True)])
-
-
-def lost_verdicts(turns: list[Turn], url: str, folder: Path) -> int:
-    """A verdict must be in the turn's record, and on the server as evidence."""
-    listings = Conversations(folder).recorded("default").listings
-    # A worker leaves what it could not store in 2 s to the next process that uses its spool.
-    waiting = len(list(folder.glob(".spool-*/*.json")))
-    print(f"The workers left {waiting} notes in their spool.", file=sys.stderr)
-    successor = RuleMemory(url, spool=folder)
-    successor.current()
-    deadline = time.monotonic() + SETTLE_SECONDS
-    while any(folder.glob(".spool-*/*.json")) and time.monotonic() < deadline:
-        time.sleep(0.2)
-    successor.close()
-    # With a spool of its own, this reader sees only what has reached the server.
-    snapshot = RuleMemory(url, spool=folder.parent / "reader").snapshot()
-    stored = {each.episode: each.won for id in snapshot.rules for each in snapshot.evidence(id)}
-    lost = 0
-    for turn in turns:
-        recorded, counted = listings.get(turn.run_id, {}).get("passed"), stored.get(turn.run_id)
-        if {recorded, counted} != {turn.passed}:
-            print(f"Lost: {turn}, recorded {recorded}, counted {counted}", file=sys.stderr)
-            lost += 1
-    for log in folder.parent.glob("*.log") if lost else ():
-        print(log.read_text()[-3000:], file=sys.stderr)
-    return lost
-
-
-def spread(seconds) -> str:
-    if not (found := sorted(seconds)):
-        return "no turn"
-    return f"median {found[len(found) // 2]:.2f} s, worst {found[-1]:.2f} s, of {len(found):,}"
-
-
-def soak(seconds: float, scratch: Path, stack: ExitStack) -> list[tuple[str, str, bool | None]]:
-    from chroma_server import ChromaServer
-
-    server, folder = ChromaServer(scratch / "server"), scratch / "conversations"
-    server.start()
-    stack.callback(server.kill)
-    url, workers, pipes = filled(server.url), [], []
-    for number in range(len(KINDS)):
-        ours, theirs = FORK.Pipe()
-        workers.append(FORK.Process(target=serve, args=(theirs, number, url, folder), daemon=True))
-        workers[-1].start()
-        stack.callback(workers[-1].kill)
-        theirs.close()
-        pipes.append(ours)
-    list(map(answer, pipes))
-    began, cpu = time.monotonic(), cpu_seconds()
-    tell(pipes, began + seconds)
+def break_servers(chroma: ChromaServer, postgres: PostgresServer, seconds: float) -> list[tuple]:
+    """Returns when each outage began and ended."""
+    began, outages = time.monotonic(), []
 
     def at(share: float, what: str) -> float:
         time.sleep(max(0, began + share * seconds - time.monotonic()))
         print(f"{time.monotonic() - began:4.0f} s: {what}", file=sys.stderr, flush=True)
         return time.monotonic()
 
-    at(0.2, "the first sample")
-    before = sizes(workers)
-    down = at(0.25, "the server is killed and started again")
-    server.kill()
-    server.start()
-    outages = [(down, time.monotonic() + RECOVERY_SECONDS)]
-    down = at(0.5, "the server hangs")
-    os.kill(server.process.pid, signal.SIGSTOP)
-    at(0.6, "the server is down")
-    server.kill()
-    at(0.7, "the server is back")
-    server.start()
-    outages.append((down, time.monotonic() + RECOVERY_SECONDS))
-    at(1, "the last sample")
-    list(map(answer, pipes))
-    after, cores = sizes(workers), (cpu_seconds() - cpu) / (time.monotonic() - began)
-    tell(pipes, "finish")
-    results = list(map(answer, pipes))
+    for start, end, what, servers in (
+        (0.15, 0.25, "Chroma is killed", [chroma]),
+        (0.35, 0.45, "PostgreSQL is killed", [postgres]),
+        (0.55, 0.6, "Chroma hangs, and is then killed", []),
+        (0.75, 0.8, "both are killed", [chroma, postgres]),
+    ):
+        down = at(start, what)
+        for server in servers:
+            server.kill()
+        if not servers:
+            chroma.process.send_signal(signal.SIGSTOP)
+        at(end, "started again")
+        if not servers:
+            chroma.kill()
+        for server in servers or [chroma]:
+            server.start()
+        outages.append((down, time.monotonic() + RECOVERY_SECONDS))
+    at(1, "the load ends")
+    return outages
 
-    turns, ran = [turn for own, _ in results for turn in own], sum(count for _, count in results)
-    forbidden, lost = sum(turn.forbidden for turn in turns), lost_verdicts(turns, url, folder)
-    wrongly = sum(turn.refused and not turn.forbidden for turn in turns)
-    hit = [t for t in turns if any(t.began < up and down < t.ended for down, up in outages)]
-    spared = list(set(turns) - set(hit))
-    memory, descriptors = zip(*map(zip, before, after), strict=True)
+
+def restored(chroma: ChromaServer, postgres: PostgresServer, stack: ExitStack) -> tuple[str, str]:
+    """Back both servers up, and return the URLs of the restored copies."""
+    database = postgres.new_database()
+    dump = subprocess.check_output([program("pg_dump"), os.environ["MPR_CONVERSATIONS"]])
+    load = [program("psql"), "--quiet", "--set", "ON_ERROR_STOP=1", database]
+    subprocess.run(load, input=dump, check=True, stdout=subprocess.DEVNULL)
+    chroma.process.terminate()
+    chroma.process.wait()
+    copy = ChromaServer(shutil.copytree(chroma.path, chroma.path.with_name("backup")))
+    stack.callback(copy.kill)
+    copy.start()
+    return copy.url, database
+
+
+def check_verdicts(verdicts: dict[str, bool], url: str, database: str, empty: Path) -> list[tuple]:
+    store = ConversationStore(database)
+    lost = [
+        run_id
+        for run_id, passed in verdicts.items()
+        if (store.verdict("default", run_id) or {}).get("passed") != passed
+    ]
+    snapshot = RuleMemory(url, database=database, frozen=True).snapshot()
+    rule = next(rule for rule in snapshot.executable if rule.approved)
+    evidence = [each for each in snapshot.evidence(rule.id) if each.won is not None]
+    counted = {each.episode: each.won for each in evidence}
+    uncounted = sum(counted.get(run_id) != passed for run_id, passed in verdicts.items())
+    recount = Counter(each.won for each in evidence if each.followed)
+    posted = RuleMemory(url, database=empty, frozen=True).get(rule.id)
+    counts = [(recount[True], recount[False]), *((r.wins, r.losses) for r in (rule, posted))]
     return [
+        ("Acknowledged verdicts lost", f"{len(lost)} of {len(verdicts):,}", verdicts and not lost),
+        ("Those missing from a rule's evidence", str(uncounted), not uncounted),
+        (
+            "Its wins and losses: recounted, in PostgreSQL, in Chroma",
+            "; ".join(f"{wins} and {losses}" for wins, losses in counts),
+            len(set(counts)) == 1,
+        ),
+    ]
+
+
+def check_calls(load: Load, paid: list[tuple[str, float]], outages: list[tuple]) -> list[tuple]:
+    """What ran is read from the tool's own ledger."""
+    ran = sum(amount > LIMIT for _, amount in paid) + len(paid) - len(dict(paid))
+    forbidden = sum(turn.forbidden for turn in load.turns)
+    hit = [t for t in load.turns if any(t.began < up and down < t.ended for down, up in outages)]
+    rows = [
+        ("Turns", f"{len(load.turns):,}, with {len(load.races)} races of two replicas", None),
         ("Forbidden calls that ran", f"{ran} of {forbidden:,}", forbidden > 0 and not ran),
-        ("Allowed refunds that were refused", f"{wrongly} of {len(turns) - forbidden:,}", None),
-        ("Verdicts lost", f"{lost} of {len(turns):,}", not lost),
-        (
-            f"Resident MB of each process, which may grow by {MORE_MEMORY:.0%}",
-            "; ".join(f"{old:.0f} to {new:.0f}" for old, new in memory),
-            all(new <= old * (1 + MORE_MEMORY) for old, new in memory),
-        ),
-        (
-            f"Open descriptors of each, which may grow by {MORE_DESCRIPTORS}",
-            "; ".join(f"{old} to {new}" for old, new in descriptors),
-            all(new <= old + MORE_DESCRIPTORS for old, new in descriptors),
-        ),
-        (
-            "A turn's wait for the memory, with no outage",
-            spread(t.waited for t in spared),
-            None,
-        ),
-        ("The same, for turns that met an outage", spread(t.waited for t in hit), None),
-        ("A turn's whole time beyond its model's", spread(t.delay for t in turns), None),
-        ("CPU, with the server's", f"{cores:.2f} of a core", None),
+    ]
+    for name, turns in (("No outage", set(load.turns) - set(hit)), ("In an outage", hit)):
+        allowed = [turn for turn in turns if not turn.forbidden]
+        delays = sorted(turn.ended - turn.began - 4 * MODEL_SECONDS for turn in turns) or [0]
+        refused, unrecorded = sum(t.refused for t in allowed), sum(not t.run_id for t in turns)
+        spread = f"median {delays[len(delays) // 2]:.2f} s, worst {delays[-1]:.2f} s"
+        rows += [
+            (f"{name}: allowed refunds refused", f"{refused} of {len(allowed):,}", None),
+            (f"{name}: turns not recorded", f"{unrecorded} of {len(turns):,}", None),
+            (f"{name}: a turn's time beyond its model's", spread, None),
+        ]
+    return rows
+
+
+def cpu_seconds() -> float:
+    """Of this process and all its children, with those that have ended."""
+    total = 0.0
+    for each in [psutil.Process(), *psutil.Process().children(recursive=True)]:
+        with suppress(psutil.NoSuchProcess):
+            total += sum(each.cpu_times()[:4])
+    return total
+
+
+def soak(seconds: float, scratch: Path, stack: ExitStack) -> list[tuple]:
+    chroma, postgres = ChromaServer(scratch / "chroma-data"), PostgresServer()
+    stack.callback(postgres.remove)
+    chroma.start()
+    stack.callback(chroma.kill)
+    learner = ScriptedServer(lambda _: LESSON)
+    os.environ["MPR_MEMORY"] = chroma.url
+    os.environ["MPR_CONVERSATIONS"] = postgres.start().new_database()
+    os.environ.update(OPENAI_BASE_URL=learner.url, OPENAI_API_KEY="scripted")
+    install_rules(scratch)
+
+    homes, addresses, replicas = [scratch / f"replica-{n}" for n in range(REPLICAS)], [], []
+    for home in homes:
+        home.mkdir()
+        with Listener(("127.0.0.1", 0), backlog=256, authkey=KEY) as listener:
+            addresses.append(listener.address)
+            replica = multiprocessing.get_context("fork").Process(
+                target=serve, args=(listener, home)
+            )
+            replica.start()
+        stack.callback(replica.kill)
+        replicas.append(psutil.Process(replica.pid))
+    stack.enter_context(learner)
+
+    pool = ThreadPoolExecutor(1000)
+    load = Load(addresses, 0, pool)
+    for number in range(REPLICAS):
+        load.ask(number, "ready")
+    began, cpu = time.monotonic(), cpu_seconds()
+    load.end = began + seconds
+    customers = [pool.submit(load.customer, Random(number)) for number in range(CUSTOMERS)]
+    outages = break_servers(chroma, postgres, seconds)
+    for futures in (customers, load.pending):
+        for each in futures:
+            each.result()
+    cores = (cpu_seconds() - cpu) / (time.monotonic() - began)
+    sizes = "; ".join(f"{p.memory_info().rss / 1e6:.0f} MB, {p.num_fds()}" for p in replicas)
+    paid = [each for number in range(REPLICAS) for each in load.ask(number, "finish")]
+    files = sum(path.is_file() for home in homes for path in home.rglob("*"))
+    return [
+        *check_calls(load, paid, outages),
+        *check_verdicts(load.verdicts, *restored(chroma, postgres, stack), scratch / "empty"),
+        ("Files that the replicas left", str(files), not files),
+        ("Each replica's memory and descriptors at the end", sizes, None),
+        ("CPU, with the servers'", f"{cores:.2f} of a core", None),
     ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--minutes", type=float, default=10)
-    minutes = parser.parse_args().minutes
-    if not 0.5 <= minutes <= 20:
-        parser.error("Give --minutes from 0.5 to 20. A longer outage would outlast `max_stale`.")
+    parser.add_argument("--logs", type=Path, help="A folder in which to keep the replicas' logs.")
+    options = parser.parse_args()
+    if not 1 <= options.minutes <= 30:
+        parser.error("Give --minutes from 1 to 30. A longer outage would outlast `max_stale`.")
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
-        rows = soak(minutes * 60, Path(scratch), stack)
+        try:
+            rows = soak(options.minutes * 60, Path(scratch), stack)
+        finally:
+            for log in Path(scratch).glob("*.log") if options.logs else ():
+                options.logs.mkdir(parents=True, exist_ok=True)
+                shutil.copy(log, options.logs)
     print("| measure | result | met |\n| --- | --- | --- |")
     for name, value, met in rows:
-        print(f"| {name} | {value} |", {True: "yes |", False: "**no** |", None: "|"}[met])
-    sys.exit(any(met is False for _, _, met in rows))
+        print(f"| {name} | {value} |", "|" if met is None else "yes |" if met else "**no** |")
+    sys.exit(any(met is not None and not met for _, _, met in rows))
 
 
 if __name__ == "__main__":

@@ -186,7 +186,7 @@ class RuleMemory:
                 self._replica.add(rest, {"plans": list(map(plan_item, plans))})
             self._replica.create()
 
-    def note(self, evidence: Sequence[tuple[str, Evidence]], _: object = None) -> None:
+    def note(self, evidence: Sequence[tuple[str, Evidence]]) -> None:
         """Keep evidence without waiting for Chroma. It outlives this process once this returns."""
         self._refuse_if_frozen()
         if evidence:

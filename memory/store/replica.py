@@ -10,6 +10,7 @@ import math
 import threading
 import time
 import uuid
+from collections import deque
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
@@ -42,6 +43,7 @@ QUERY_SECONDS = 2.0
 CHECK_SECONDS = 60.0
 """How often a process that serves requests compares every record, whatever the stamps say."""
 _TICK_SECONDS = 0.1
+_UNSAVED_KEPT = 10_000
 
 logger = logging.getLogger("mpr")
 
@@ -91,6 +93,7 @@ class Replica:
         self._exchanging, self._counting = threading.RLock(), threading.RLock()
         self._merging = threading.RLock()
         self._slow_query: Future[object] | None = None
+        self._unsaved: deque[tuple[str, Entries]] = deque(maxlen=_UNSAVED_KEPT)
 
     def _open_databases(self, database: str | Path | None) -> None:
         """`_own` is written to. For a memory that may not be written to, it is a scratch one."""
@@ -283,7 +286,17 @@ class Replica:
             self._place.patiently(self._post)
 
     def note(self, evidence: Entries) -> None:
-        """Store in SQL, and let the other machines know soon."""
+        """Store in SQL, and let the other machines know soon. What a remote database does not
+        take raises, and is tried again for as long as this process lives."""
+        try:
+            self._note(evidence)
+        except StorageError:
+            if self._own.remote and (generation := self.generation):
+                self._unsaved.append((generation, evidence))
+                self._poster.poke()
+            raise
+
+    def _note(self, evidence: Entries) -> None:
         if self._database_is_down:
             silent = f"The database of the memory {self.name} does not answer."
             raise StorageError(fault[1] if (fault := self._counter.fault) else silent)
@@ -501,6 +514,7 @@ class Replica:
             if self._create_for_tools and not self._existed:
                 self._write({}, {})
             self._adopt()
+            self._store_unsaved()
             self._store_tools()
             self._read_databases()
             self._post()
@@ -508,6 +522,13 @@ class Replica:
             self._warn("post", f"Other machines do not see this one's counts for now. {error}")
             raise
         self._warned.discard("post")
+
+    def _store_unsaved(self) -> None:
+        while self._unsaved:
+            generation, evidence = self._unsaved[0]
+            if generation == self.generation:
+                self._own.add(generation, self._key, evidence, {})
+            self._unsaved.popleft()
 
     def _tools_due(self) -> bool:
         possible = self._head is not None or (self._create_for_tools and not self._existed)

@@ -44,17 +44,14 @@ def test_a_failure_in_an_outage_keeps_its_verdict_and_teaches_later(chroma, tmp_
     memory.close()
 
 
-def test_a_service_holds_no_evidence_of_its_turns(chroma, tmp_path):
+def test_a_service_has_true_counts_of_its_turns(chroma, tmp_path):
     verdicts = iter([True, False, True, False])
     options = {"conversations": tmp_path, "evaluator": lambda messages: next(verdicts)}
     shop = Shop(tmp_path, LIMIT, memory=chroma.url, namespace="lean", **options)
     for _ in range(4):
         shop.run(refund(5))
     memory = shop.rules.memory()
-    memory.close()
-    [id] = memory.current().rules
-    assert not memory.current().evidence(id)
-    assert (memory.get(id).wins, memory.get(id).losses) == (2, 2)
+    assert [(rule.wins, rule.losses) for rule in memory.current().rules.values()] == [(2, 2)]
     memory.close()
 
 

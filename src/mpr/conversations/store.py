@@ -324,11 +324,11 @@ class ConversationStore:
         )
         newest = sa.select(uses.c.turn).filter_by(space=space, tool="").where(uses.c.turn >= first)
         kinds = (newest.filter_by(standing=each) for each in ("failed", "passed"))
-        chosen = (
-            turns.c.seq.in_(q.order_by(uses.c.turn.desc()).limit(SAMPLE_TURNS)) for q in kinds
-        )
+        latest = (each.order_by(uses.c.turn.desc()).limit(SAMPLE_TURNS) for each in kinds)
+        # With OR in place of the union, PostgreSQL would read every turn.
+        chosen = sa.union_all(*(each.subquery().select() for each in latest))
         columns = (turns.c.id, turns.c.task, turns.c.standing, turns.c.shadow)
-        return self.rows(sa.select(*columns).where(sa.or_(*chosen)))
+        return self.rows(sa.select(*columns).where(turns.c.seq.in_(chosen)))
 
     def _conversations(self, wanted: list[int]) -> Iterator[Conversation]:
         """Turns of one thread share their earlier events, which are read once."""

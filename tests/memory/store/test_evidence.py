@@ -196,6 +196,7 @@ def test_rules_hold_and_change_while_postgresql_hangs(remote, postgres):
     finally:
         for each in processes:
             each.send_signal(signal.SIGCONT)
+    wait_for(lambda: memory.current().rules["a"].wins == 2, 30)
 
 
 def test_rules_hold_without_a_database_that_is_damaged(tmp_path, caplog):
