@@ -136,12 +136,16 @@ class Replica:
         return "namespace" if self._place_is_used or self._existed else "memory"
 
     def not_found(self) -> InputError:
+        return InputError(
+            f"{self._absence}. Check --memory and --namespace (memory= and namespace= in Python), "
+            "or make one with `mpr learn`, `mpr rules add` or `mpr rules import`."
+        )
+
+    @property
+    def _absence(self) -> str:
         name = self._namespace_name
         what = "" if name == "default" else f" with the namespace {name!r}"
-        return InputError(
-            f"There is no memory at {self.name}{what}. Check --memory and --namespace, or make "
-            "one with `mpr train`, `mpr rules add` or `mpr rules import`."
-        )
+        return f"There is no memory at {self.name}{what}"
 
     # Reading for those who can wait.
 
@@ -186,7 +190,7 @@ class Replica:
             self._warned.discard("rules")
             logger.info("The memory %s can be read again.", self.name)
         if self._place and not self._existed:
-            self._warn("absent", f"No rule is in force. {self.not_found()}")
+            self._warn("absent", f"No rule is in force. {self._absence} yet.")
         self._count_quickly(since if within else -math.inf)
         return self.snapshot
 
