@@ -22,6 +22,7 @@ from typer.testing import CliRunner
 
 import mpr
 from mpr.cli import app
+from mpr.conversations.readers import read_logs
 from mpr.errors import MprError
 from mpr.memory.store.memory import RuleMemory
 from mpr.rule import Rule
@@ -34,6 +35,8 @@ RULES = [
     ("Refund at most 500 in all.", "forbid", "refund", LIMIT),
     ("A manager approves 77.", "ask", "refund", "action.args.amount == 77"),
     ("The user agrees to 13.", "forbid", "refund", "action.args.amount == 13 && size(said) == 0"),
+    ("Only staff refund 14.", "forbid", "refund", "action.args.amount == 14 && !context.staff"),
+    ("Promise nothing.", "forbid", "(reply)", "action.args.text.contains('promise')"),
 ]
 
 
@@ -77,7 +80,8 @@ def test_over_stdio_calls_are_guarded_and_recorded_and_the_rest_passes_through(t
 
     def connected(command):
         transport = StdioTransport(command[0], command[1:], ENV, None, False, tmp_path / "log")
-        return Client(transport, elicitation_handler=person, progress_handler=on_progress)
+        handlers = {"elicitation_handler": person, "progress_handler": on_progress}
+        return Client(transport, sampling_handler=lambda *_: "Buy more.", **handlers)
 
     async def talk():
         listed = await server.list_tools()
@@ -95,6 +99,7 @@ def test_over_stdio_calls_are_guarded_and_recorded_and_the_rest_passes_through(t
             assert (await client.call_tool("paid")).structured_content == {"result": [77, 300]}
 
             assert await text(client, "paint") == "red!" and progress == [(1, 2, None)]
+            assert await text(client, "slogan") == "Buy more."
             assert (await client.read_resource("shop://hours"))[0].text == "9 to 5"
             greeting = await client.get_prompt("greet", {"name": "Jo"})
             assert greeting.messages[0].content.text == "Hello, Jo."
@@ -108,20 +113,24 @@ def test_over_stdio_calls_are_guarded_and_recorded_and_the_rest_passes_through(t
 
     asyncio.run(talk())
     assert asked[0].startswith('Allow refund {"order": 8, "amount": 77.0')
-    assert re.search("reads messages.* blocks: The user agrees", (tmp_path / "log").read_text())
+    for named in ("messages.* blocks: The user", "context.* blocks: Only", "never fires: Promise"):
+        assert re.search(named, (tmp_path / "log").read_text())
     tested = mpr.backtest(tmp_path / "rules-conversations", memory)
-    assert (tested["conversations"], tested["calls"]) == (1, 12)
+    assert (tested["conversations"], tested["calls"]) == (1, 13)
 
 
-def test_over_http_each_connection_is_a_conversation(tmp_path):
-    memory = remember(tmp_path)
+def test_over_http_each_connection_is_a_conversation(tmp_path, monkeypatch):
+    memory, records = remember(tmp_path), tmp_path / "records"
+    monkeypatch.setitem(ENV, "MPR_CONVERSATIONS", str(records))
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = [*proxy_of(tmp_path), "--port", "0", "--url", f"http://127.0.0.1:{port}/mcp"]
+    command += ["--header", "X-Branch: north"]
 
     async def talk(url, shop):
         async with Client(url) as one, Client(url) as other:
             await text(one, "get_order", order=8)
+            assert await text(one, "branch") == "north"
             assert "cannot ask" in await text(one, "refund", order=8, amount=77)
             assert "No result so far" in await text(other, "refund", order=8, amount=1)
             assert "Unknown tool" in await text(other, "other_name_for_refund")
@@ -129,6 +138,7 @@ def test_over_http_each_connection_is_a_conversation(tmp_path):
             with pytest.raises(MCPError):
                 await one.call_tool("refund", {"order": 8, "amount": 400, "seconds": 9}, timeout=1)
             assert "at most 500" in await text(one, "refund", order=8, amount=400)
+            assert len(list(read_logs(records))) == 2, "they are recorded as they go"
             memory.add(Rule(text="Closed.", effect="forbid", action="paid"))
             assert "Closed." in await text(one, "paid")
             with pytest.raises(Exception, match="needs a session"):
@@ -150,7 +160,7 @@ def test_over_http_each_connection_is_a_conversation(tmp_path):
         asyncio.run(talk(url, shop))
         from_a_page = httpx.post(url, json={}, headers={"Origin": "http://other.test"})
         assert from_a_page.status_code == 403
-    assert mpr.backtest(tmp_path / "rules-conversations", memory)["conversations"] == 2
+    assert mpr.backtest(records, memory)["conversations"] == 2
 
 
 @pytest.mark.parametrize(

@@ -83,7 +83,7 @@ def test_its_links_lead_somewhere(page):
         ("sh", "uv run --extra al mpr demo", "no extra"),
         ("sh", "mpr rules list --memory nowhere", "nowhere"),
         ("sh", "mpr experiment examples/none.toml", "does not exist"),
-        ("sh", "python benchmarks/stuck_calls.py run --fast", "2"),
+        ("sh", "python benchmarks/worlds.py billing --fast", "2"),
         ("console", "$ mpr show logs.jsonl generated-0-1\n... verdict passed ...", "it printed"),
         ("text output", "Done.", "did not run"),
         ("python", "import mpr\nmpr.teach()", "teach"),

@@ -5,6 +5,7 @@ import os
 import sys
 
 from mcp.server.mcpserver import Context, MCPServer
+from mcp.types import SamplingMessage, TextContent
 from pydantic import BaseModel
 
 server = MCPServer("shop", instructions="Be kind.", log_level="ERROR")
@@ -37,6 +38,17 @@ def paid() -> list[float]:
 async def paint(context: Context, like: Colour | None = None) -> str:
     await context.report_progress(1, 2)
     return (await context.elicit("Which colour?", Colour)).data.name + os.environ["SHOP_MARK"]
+
+
+@server.tool()
+async def slogan(context: Context) -> str:
+    asked = SamplingMessage(role="user", content=TextContent(type="text", text="A slogan?"))
+    return (await context.session.create_message([asked], max_tokens=9)).content.text
+
+
+@server.tool()
+def branch(context: Context) -> str:
+    return context.request_context.request.headers["x-branch"]
 
 
 @server.tool()

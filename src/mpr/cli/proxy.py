@@ -49,10 +49,12 @@ def proxy(
     from mpr.config import load_config
     from mpr.guard.guard import Guard
 
-    config = load_config({"memory": memory, "namespace": namespace})
+    config = load_config({"memory": memory, "namespace": namespace, "conversations": conversations})
     if config.memory is None:
         raise InputError("Say where the rules are, with --memory.")
-    guard = Guard(None, config.memory, namespace=config.namespace, conversations=conversations)
+    guard = Guard(
+        None, config.memory, namespace=config.namespace, conversations=config.conversations
+    )
     rules = guard.memory()
     rules.require()
     for line in mcp.out_of_reach(rule for rule in rules.rules() if rule.active and rule.executable):
