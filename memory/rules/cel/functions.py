@@ -134,6 +134,12 @@ def _split(run: Run, text: str, mark: str) -> list[str]:
     return text.split(mark) if mark else list(text)
 
 
+def _replace(run: Run, text: str, old: str, new: str) -> str:
+    # Paid for first, since the result may be far longer than its operands.
+    run.charge((2 + len(new)) * text.count(old))
+    return text.replace(old, new)
+
+
 def _substring(text: str, start: int, end: int | None = None) -> str:
     end = len(text) if end is None else end
     if not 0 <= start <= end <= len(text):
@@ -267,6 +273,8 @@ _MAIL = re.compile(
     r"(?: (?:[-+]\d{4}|UTC?|GMT|Z|[ECMP][SD]T))?(?: \(\w+\))?",
     re.ASCII,
 )
+_MONTHS = "JANUARY FEBRUARY MARCH APRIL MAY JUNE JULY AUGUST SEPTEMBER OCTOBER NOVEMBER DECEMBER"
+_IN_WORDS = re.compile(r"(\d\d?) ([A-Z]{3,9}),? (\d{4})|([A-Z]{3,9}) (\d\d?),? (\d{4})", re.ASCII)
 _EPOCH_TEXT = re.compile(r"\d{10}(?:\.\d+)?|\d{13}", re.ASCII)
 
 _NANOSECONDS = {"h": 3600 * 10**9, "ms": 10**6, "m": 60 * 10**9, "s": 10**9, "us": 1000, "ns": 1}
@@ -309,6 +317,10 @@ def read_time(run: Run, text: str) -> datetime:
             return run.instant(datetime.fromisoformat(f"{date}T{iso['time'] or '00'}{zone}"))
         if _EPOCH_TEXT.fullmatch(text):
             return from_epoch(float(text))
+        if date := _IN_WORDS.fullmatch(text):
+            day, name, year = date.group(1, 2, 3) if date[1] else date.group(5, 4, 6)
+            month = [each.startswith(name) for each in _MONTHS.split()].index(True) + 1
+            return run.instant(datetime(int(year), month, int(day)))
         if _MAIL.fullmatch(text):
             return run.instant(parsedate_to_datetime(text.replace("-0000", "+0000")))
     except ValueError:
@@ -418,6 +430,7 @@ _define("lowerAscii", "string", "string", partial(_recase, _LOWER))
 _define("upperAscii", "string", "string", partial(_recase, _UPPER))
 _define("trim", "string", "string", str.strip)
 _with_run("split", "string string", "list", _split)
+_with_run("replace", "string string string", "string", _replace)
 _define("substring", "string int", "string", _substring)
 _define("substring", "string int int", "string", _substring)
 _with_run("sum", "list", "item", _sum)

@@ -71,6 +71,9 @@ action['args']['count'] == 2 && done[1] == 'pay' && done == ['look', 'pay',] && 
 (false ? nothing : true ? 1 : 2) == 1 && 1 + 2 * 3 == 7 && --1 == 1 && !!true
 'ÉAb'.lowerAscii() == 'Éab' && 'éaB'.upperAscii() == 'éAB' && ' a\n'.trim() == 'a'
 'a,b'.split(',') == ['a', 'b'] && 'ab'.split('') == ['a', 'b'] && 'abc'.substring(1, 2) == 'b'
+'$1,200,000'.replace(',', '').replace('$', '') == '1200000'
+timestamp('June 2, 2025') == timestamp('2025-06-02')
+timestamp('2 Sept 2025') == timestamp('2025-09-02')
 'aba'.indexOf('a', 1) == 2 && 'a'.indexOf('b') == -1 && 'abc'.substring(1) == 'bc'
 'abc'.contains('b') && 'abc'.startsWith('a') && 'abc'.endsWith('c') && 'a' + 'b' < 'b'
 'Pay 12'.matches(r'(?i)^pay \d+$') && !'ab'.matches('^b') && 'ab'.matches('a' + '.')
@@ -163,7 +166,17 @@ def test_times_are_read_as_tools_write_them(written):
 
 @pytest.mark.parametrize(
     "written",
-    ["01/02/2024", "15 May 2024 03:00 PM", "2024-02-30", "15:00", "", True, math.nan, 10**30],
+    [
+        "01/02/2024",
+        "3 Foo 2024",
+        "15 May 2024 03:00 PM",
+        "2024-02-30",
+        "15:00",
+        "",
+        True,
+        math.nan,
+        10**30,
+    ],
 )
 def test_an_unclear_time_is_unknown(written):
     assert isinstance(evaluate("timestamp(t) == now", t=written), Unknown)
