@@ -54,6 +54,9 @@ MAX_WORDS = 60
 FAR_FETCHED = 2.5
 """The further price of arithmetic in a clause."""
 
+NOT_ALLOWED = "tell the user that it is not allowed."
+
+_PERIODS = (1, 2, 3, 7, 14, 30, 60, 90, 180, 365)
 _USUAL = (12, 14, 18, 21, 24, 28, 48, 72, 120, 180, 365, 730)
 _SHARES = {0.1: "a tenth of", 0.2: "a fifth of", 0.25: "a quarter of", 0.5: "half of", 2: "twice"}
 _ORDER = {
@@ -62,6 +65,10 @@ _ORDER = {
     ">=": (operator.ge, "at least"),
     "<=": (operator.le, "at most"),
 }
+_AFFIXES = (
+    ("endsWith", "end", r"@[\w.-]{1,60}$|(?<=\w)[./-][^\W\d]{2,12}$"),
+    ("startsWith", "start", r"^/?[^\W\d]{1,12}[/:-](?!.*@)"),
+)
 _LETTERS = re.compile(r"[^\W\d_]+")
 
 
@@ -71,7 +78,7 @@ class Clause:
     guards: tuple[str, ...]
     test: str
     says: str
-    """Completes "Do not call this tool when ..."."""
+    """Completes "Do not call this tool if ..."."""
     hits: Flags
     """The calls that it blocks, with its guards: those for which it is true or unknown."""
     advice: str = ""
@@ -79,6 +86,8 @@ class Clause:
     price: float = 0.0
     about: str = ""
     """Clauses that differ only in a value share it."""
+    demand: str = ""
+    """How a rule that is led by it begins, if not with "Do not call"."""
 
 
 @dataclass(frozen=True)
@@ -97,11 +106,16 @@ class Measure:
 
 def call_clauses(tool: str, columns: Columns) -> Iterator[Clause]:
     yield from _order(tool, columns)
-    for argument in columns.all:
-        if argument.is_argument:
-            yield from _sources(argument, columns)
-            yield from _forms(argument, columns)
-    yield from value_clauses(columns, _totals(tool, columns))
+    arguments = [each for each in columns.all if each.is_argument]
+    for argument in arguments:
+        yield from _sources(tool, argument, columns)
+        yield from _forms(argument, columns)
+    chosen = {each.path: each.name for each in arguments if _is_agents_choice(each, columns)}
+    for clause in value_clauses(columns, _totals(tool, columns)):
+        if (name := chosen.get(clause.about)) and not clause.advice:
+            advice = f"Check {name} against the request. If it is right, {NOT_ALLOWED}"
+            clause = replace(clause, advice=advice)
+        yield clause
     for word in _request_words(columns):
         test = f"{quoted(word)} in words"
         said = _of_facts(columns, "word", test, f'the request says "{word}"')
@@ -115,15 +129,13 @@ def value_clauses(columns: Columns, totals: Iterable[Measure] = ()) -> Iterator[
     for column in columns.all:
         yield from _absence(column, columns)
         yield from _choices(column)
-        if column.kind == "time":
-            times.append(_measure(columns, column, "timestamp({})", "{}"))
+        if column.kind == "time" and column.reading:
+            times.append(_measure(columns, column, column.reading))
             yield from _times(times[-1], columns)
-        elif column.kind == "number":
-            amounts.append(Measure.of(column, column.path, column.name, column.values))
-        elif column.kind == "numeral":
-            amounts.append(_measure(columns, column, "double({})", "{}"))
+        elif column.kind == "number" and column.reading:
+            amounts.append(_measure(columns, column, column.reading))
         elif column.kind == "list":
-            amounts.append(_measure(columns, column, "size({})", "the length of {}"))
+            amounts.append(_measure(columns, column, "size({})", "the number of items in "))
     for amount in amounts:
         yield from _limits(amount)
     yield from _amount_pairs([each for each in amounts if not each.column.loop][:MAX_COMPARED])
@@ -133,15 +145,15 @@ def value_clauses(columns: Columns, totals: Iterable[Measure] = ()) -> Iterator[
 
 def follow_up_clause(columns: Columns, tool: str, follow_up: str) -> Clause:
     test, says = f"!({quoted(follow_up)} in done)", f"you have not called `{follow_up}`"
-    advice = f"After `{tool}`, call `{follow_up}` before you answer"
-    return _of_facts(columns, "follow-up", test, says, advice)
+    demand = f"After `{tool}`, call `{follow_up}` before you answer"
+    return _of_facts(columns, "follow-up", test, says, demand=demand)
 
 
 def claim_clause(replies: Sequence[Call], tool: str, word: str) -> Clause:
     test = rf"action.args.text.matches(r'(?i)\b{word}\b')"
     hits = np.array([condition(test).evaluate(each.facts.facts) is not False for each in replies])
-    advice = f'Do not say "{word}" unless `{tool}` has worked'
-    return Clause("claim", (), test, f'you say "{word}"', hits, advice)
+    demand = f'Do not say "{word}" unless `{tool}` has worked'
+    return Clause("claim", (), test, f'you say "{word}"', hits, demand=demand)
 
 
 def priced(clauses: Iterable[Clause]) -> list[Clause]:
@@ -167,48 +179,71 @@ def _of_facts(
     test: str,
     says: str,
     advice: str = "",
+    demand: str = "",
     given: Column | None = None,
 ) -> Clause:
     hits = np.array([value is not False for value in columns.read(test, "").values])
-    if given is None:
-        return Clause(kind, (), test, says, hits, advice)
-    return Clause(kind, given.guards, test, says, hits & given.present, advice)
+    guards, hits = (given.guards, hits & given.present) if given else ((), hits)
+    return Clause(kind, guards, test, says, hits, advice, demand=demand)
 
 
 def _order(tool: str, columns: Columns) -> Iterator[Clause]:
-    once, limit = "Use the result that you have, and go on.", "Tell the user that is the limit."
-    forms = [
-        ("repeat", "action.repeats > 0", "you have already made this very call", once),
-        ("again", f"{quoted(tool)} in done", "you have already called it", limit),
-        ("again", "action.name in action.handled", "you have called it on the same thing", once),
-        ("skipped", "size(done) == 0", "you have looked nothing up", "Look up what it needs."),
-    ]
+    def clause(kind: str, test: str, says: str, demand: str, advice: str = "") -> Clause:
+        return _of_facts(columns, kind, test, f"you have {says}", advice, demand)
+
+    go_on, enough = "Use the result that you have, and go on.", f"If asked for more, {NOT_ALLOWED}"
+    demand = f"Do not call `{tool}` again with the same arguments"
+    yield clause("repeat", "action.repeats > 0", "made this very call", demand, go_on)
+    demand = f"Call `{tool}` only once in a conversation"
+    yield clause("again", f"{quoted(tool)} in done", "already called it", demand, enough)
+    test, demand = "action.name in action.handled", f"Call `{tool}` only once on the same thing"
+    yield clause("again", test, "called it on the same thing", demand, enough)
     for count in (2, 3, 4, 5):
         test = f"size(done.filter(d, d == {quoted(tool)})) >= {count}"
-        forms.append(("again", test, f"you have already called it {count} times", limit))
+        demand = f"Call `{tool}` at most {count} times in a conversation"
+        yield clause("again", test, f"called it {count} times", demand, enough)
+    demand = f"Look up what `{tool}` needs before you call it"
+    yield clause("skipped", "size(done) == 0", "looked nothing up", demand)
     for other in columns.earlier_tools:
         if other != tool:
-            name, first = quoted(other), f"Call `{other}` first."
-            says = f"you have not called `{other}`"
-            forms += [
-                ("skipped", f"!({name} in done)", says, first),
-                ("skipped", f"!({name} in action.handled)", f"{says} on the same thing", first),
-                ("choice", f"{name} in done", f"you have called `{other}`", ""),
-            ]
-    return (_of_facts(columns, *form) for form in forms)
+            for made, how in (("done", ""), ("action.handled", " on the same thing")):
+                test, says = f"!({quoted(other)} in {made})", f"not called `{other}`{how}"
+                yield clause("skipped", test, says, f"Call `{other}`{how} before `{tool}`")
+            yield clause("choice", f"{quoted(other)} in done", f"called `{other}`", "")
 
 
-def _sources(argument: Column, columns: Columns) -> Iterator[Clause]:
+def _sources(tool: str, argument: Column, columns: Columns) -> Iterator[Clause]:
     name, sources = argument.name, select("action.sources", argument.field)
-    unsaid = f"!('user' in {sources})"
-    guess = f"Do not guess {name}: look it up with a tool, or take it from the request."
-    neither = f"{name} comes from neither the user nor a tool's result"
-    unread = f"you have not read the record of this {name}"
+    unsaid, of_tool = f"!('user' in {sources})", f"the {name} of `{tool}`"
     forms = [
-        ("made up", f"size({sources}) == 0", neither, guess),
-        ("source", f"!('tool' in {sources})", f"no result has shown this {name}", "Look it up."),
-        ("source", unsaid, f"the user did not give this {name}", "Use the user's own words."),
-        ("source", f"!({has('action.about', argument.field)})", unread, "Read it first."),
+        (
+            "made up",
+            f"size({sources}) == 0",
+            f"{name} comes from neither the user nor a tool's result",
+            "Look it up with a tool, or take it from the request.",
+            f"Do not make up {of_tool}",
+        ),
+        (
+            "source",
+            f"!('tool' in {sources})",
+            f"no result has shown this {name}",
+            "Look it up first.",
+            f"Take {of_tool} from a tool's result",
+        ),
+        (
+            "source",
+            unsaid,
+            f"the user did not give this {name}",
+            "",
+            f"Take {of_tool} from the user",
+        ),
+        (
+            "source",
+            f"!({has('action.about', argument.field)})",
+            f"you have not read the record of this {name}",
+            "",
+            f"Read the record of {name} before you call `{tool}`",
+        ),
     ]
     if argument.kind == "choice":
         # One of a few fixed words is no guess, even if only the tool's description has it.
@@ -216,8 +251,14 @@ def _sources(argument: Column, columns: Columns) -> Iterator[Clause]:
         for choice in map(quoted, argument.choices):
             test = f"{unsaid} && {argument.path} == {choice}"
             says = f"{name} is {choice} though the user did not say so"
-            forms.append(("unasked", test, says, f"Choose the {name} that fits the request."))
+            forms.append(("unasked", test, says, f"Choose the {name} that fits the request.", ""))
     return (_of_facts(columns, *form, given=argument) for form in forms)
+
+
+def _is_agents_choice(argument: Column, columns: Columns) -> bool:
+    """Whether the user seldom gives it. A wrong value is then likelier a slip than a wish."""
+    said = columns.read(f"'user' in {select('action.sources', argument.field)}", "").values
+    return bool(said.count(True) < argument.present.sum() / 2)
 
 
 def _forms(argument: Column, columns: Columns) -> Iterator[Clause]:
@@ -240,15 +281,16 @@ def _forms(argument: Column, columns: Columns) -> Iterator[Clause]:
     elif sum("@" in text for text in texts) > len(texts) / 2:
         forms.append((f"!{path}.contains('@')", "is not an address", "Give the whole address."))
     for test, says, advice in forms:
-        yield _of_facts(columns, "form", test, f"{argument.name} {says}", advice, argument)
+        yield _of_facts(columns, "form", test, f"{argument.name} {says}", advice, given=argument)
 
 
 def _totals(tool: str, columns: Columns) -> Iterator[Measure]:
     """Each amount, summed over this call and the earlier ones."""
     for each in columns.all if tool in columns.earlier_tools else ():
-        if each.is_argument and each.kind == "number":
-            earlier = f"history.map(h, h.name == {quoted(tool)}, {select('h.args', each.field)})"
-            path, name = f"{earlier}.sum() + {each.path}", f"the total {each.name} of all its calls"
+        if each.in_arguments and each.kind == "number" and each.reading:
+            own = each.reading.format(each.path)
+            earlier = f"history.map(h, h.name == {quoted(tool)}, {own.replace('action', 'h', 1)})"
+            path, name = f"{earlier}.sum() + {own}", f"the sum of {each.name} over all its calls"
             yield Measure.of(replace(each, price=1.0), path, name, columns.read(path, "").values)
 
 
@@ -295,6 +337,8 @@ def _of_columns(
 def _absence(column: Column, columns: Columns) -> Iterator[Clause]:
     if column.loop or column.present.all() or not column.guards:
         return
+    if column.path.endswith(".sum()"):
+        return
     own = 2 if column.guards[-1].endswith("null") else 1
     holder, there = column.guards[:-own], " && ".join(column.guards[-own:])
     seen = np.array([v is True for v in columns.read(" && ".join(holder) or "true", "").values])
@@ -323,35 +367,45 @@ def _choices(column: Column) -> Iterator[Clause]:
     if column.kind == "choice":
         for choice in column.choices:
             value, holds = quoted(choice), [v == choice for v in column.values]
-            yield from both(f"{path} == {value}", f"{path} != {value}", f"is {value}", holds, 0)
             if column.loop and path == "i":
-                yield _lacking(column, column.loop, value, np.array(holds))
+                yield from _tagged(column.loop, value, np.array(holds))
+            yield from both(f"{path} == {value}", f"{path} != {value}", f"is {value}", holds, 0)
         for pair in combinations(column.choices, 2) if len(column.choices) > 3 else ():
             test = f"{path} in [{', '.join(map(quoted, pair))}]"
             says, holds = f"is {' or '.join(map(quoted, pair))}", [v in pair for v in column.values]
             yield from both(test, f"!({test})", says, holds, 1.5)
     elif column.kind in ("text", "id") and column.mostly(lambda value: isinstance(value, str)):
         # An id is one thing's own, but its prefix or an address's domain may be a kind of thing.
-        found = [re.search(r"@[\w.-]+$|^[^\W\d]{1,8}-(?!.*@)", str(v)) for v in column.values]
-        for part in column.shared([match and match[0] for match in found]):
-            method, says = ("endsWith", "is at") if "@" in part else ("startsWith", "is one of the")
-            test = f"{path}.{method}({quoted(part)})"
-            holds = [isinstance(v, str) and getattr(v, method.lower())(part) for v in column.values]
-            says = f"{says} {quoted(part)}" if "@" in part else f"{says} {quoted(part)} kind"
-            yield from both(test, f"!{test}", says, holds, 1)
+        for method, verb, pattern in _AFFIXES:
+            found = [re.search(pattern, v) if isinstance(v, str) else None for v in column.values]
+            for part in column.shared([match and match[0] for match in found]):
+                test, has_it = f"{path}.{method}({quoted(part)})", getattr(str, method.lower())
+                holds = [not isinstance(v, str) or has_it(v, part) for v in column.values]
+                lacks = [not isinstance(v, str) or not has_it(v, part) for v in column.values]
+                for form, says, hits, price in (
+                    (test, f"{verb}s", holds, 1.0),
+                    (f"!{test}", f"does not {verb}", lacks, 1.5),
+                ):
+                    says = f"{name} {says} with {quoted(part)}"
+                    yield from _of_columns("choice", [column], form, says, np.array(hits), price)
 
 
-def _lacking(items: Column, loop: Loop, value: str, holds: Flags) -> Clause:
-    """That a list of tags has no such item."""
+def _tagged(loop: Loop, value: str, holds: Flags) -> Iterator[Clause]:
+    """That a list of tags has this item, or lacks it."""
     many = loop.over
-    hits = many.present & (np.bincount(loop.calls[holds], minlength=len(many.values)) == 0)
-    test, says = f"!({value} in {many.path})", f"{value} is not among {many.name}"
-    return Clause("choice", many.guards, test, says, hits, "", items.price, many.path)
+    among, test = (
+        np.bincount(loop.calls[holds], minlength=len(many.values)) > 0,
+        f"{value} in {many.path}",
+    )
+    for form, verb, hits, price in ((test, "is", among, 0.4), (f"!({test})", "is not", ~among, 1)):
+        yield from _of_columns(
+            "choice", [many], form, f"{value} {verb} among {many.name}", hits, price
+        )
 
 
-def _measure(columns: Columns, column: Column, form: str, name: str) -> Measure:
-    values = columns.apply(column, form.format("x"))
-    return Measure.of(column, form.format(column.path), name.format(column.name), values)
+def _measure(columns: Columns, column: Column, form: str, of: str = "") -> Measure:
+    values = column.values if form == "{}" else columns.apply(column, form.format("x"))
+    return Measure.of(column, form.format(column.path), of + column.name, values)
 
 
 def _number(value: Any) -> float:
@@ -405,8 +459,9 @@ def _limits(amount: Measure, read: Sequence[Column] = (), price: float = 0.0) ->
 
 def _spans(days: Numbers, path: str, says: str, read: Sequence[Column]) -> Iterator[Clause]:
     """Limits on a duration. `says` has a {} for the words of one, such as "over 3 days"."""
-    limits = {24 * n: price for n, price in _round_limits(days).items() if n >= 1 and n % 1 == 0}
-    limits |= dict.fromkeys((1, 2, 4, 12), 1.0) | {24: 0.0}
+    whole = {n: price for n, price in _round_limits(days).items() if n >= 1 and n % 1 == 0}
+    limits = {24 * n: max(0.3, price) for n, price in whole.items()}
+    limits |= dict.fromkeys((1, 2, 4, 12), 1.0) | {24 * n: 0.0 for n in _PERIODS}
     for hours, roundness in limits.items():
         span = f"{hours // 24} days" if hours > 48 else f"{hours} hours"
         kind = "time" if hours == 24 and len(read) == 1 else "limit"
@@ -420,15 +475,19 @@ def _spans(days: Numbers, path: str, says: str, read: Sequence[Column]) -> Itera
 def _times(time: Measure, columns: Columns) -> Iterator[Clause]:
     column, path, name = time.column, time.path, time.name
     if columns.dated:
-        age = _measure(columns, column, "now - timestamp({})", "{}").numbers
-        yield from _of_columns("time", [column], f"{path} < now", f"{name} is past", ~(age <= 0))
-        yield from _of_columns("time", [column], f"{path} > now", f"{name} is to come", ~(age >= 0))
+        age = _measure(columns, column, f"now - {column.reading}").numbers
+        yield from _of_columns(
+            "time", [column], f"{path} < now", f"{name} is in the past", ~(age <= 0)
+        )
+        yield from _of_columns(
+            "time", [column], f"{path} > now", f"{name} is in the future", ~(age >= 0)
+        )
         yield from _spans(age, f"now - {path}", f"{name} is {{}} ago", [column])
-        yield from _spans(-age, f"{path} - now", f"{name} is {{}} ahead", [column])
-    weekday = _measure(columns, column, "timestamp({}).getDayOfWeek()", "{}")
+        yield from _spans(-age, f"{path} - now", f"{name} is {{}} from now", [column])
+    weekday = _measure(columns, column, f"{column.reading}.getDayOfWeek()")
     test, says = f"{weekday.path} in [0, 6]", f"{name} is on a weekend"
     yield from _of_columns("limit", [column], test, says, ~np.isin(weekday.numbers, range(1, 6)))
-    hours = _measure(columns, column, "timestamp({}).getHours()", "{}")
+    hours = _measure(columns, column, f"{column.reading}.getHours()")
     for hour in range(6, 23):
         price = 0.0 if hour in (8, 9, 17, 18) else 1.5
         for sign, says in (("<", f"before {hour}:00"), (">=", f"{hour}:00 or later")):
@@ -445,10 +504,13 @@ def _amount_pairs(amounts: Sequence[Measure]) -> Iterator[Clause]:
         read = [one.column, other.column]
         if one.column.path == other.column.path:
             continue
+        # Of two fields, one that counts items is seldom set against one that does not.
+        counts = (one.column.kind == "list") != (other.column.kind == "list")
+        odd = FAR_FETCHED if counts and not one.column.in_arguments else 0.0
         for sign, side, holds, price in _sides(one.numbers, other.numbers):
             test, says = f"{one.path} {sign} {other.path}", f"{one.name} is {side} {other.name}"
-            yield from _of_columns("comparison", read, test, says, holds, price)
-        if not one.column.is_argument:
+            yield from _of_columns("comparison", read, test, says, holds, price + odd)
+        if not one.column.in_arguments:
             continue
         for share, words in _SHARES.items():
             test = f"{one.path} > {share} * {other.path}"
@@ -481,7 +543,7 @@ def _time_pairs(times: Sequence[Measure]) -> Iterator[Clause]:
 
 def _equal_pairs(columns: Sequence[Column]) -> Iterator[Clause]:
     """Two fields that are often the same, or a value and a list that often has it."""
-    words = [c for c in columns if c.kind in ("id", "text", "choice", "time") or c.is_argument]
+    words = [c for c in columns if c.kind in ("id", "text", "choice", "time") or c.in_arguments]
     words = [column for column in words if not column.mostly(lambda v: isinstance(v, bool))]
     codes: dict[str, int] = {}
     coded = [np.array([codes.setdefault(repr(v), len(codes)) for v in c.values]) for c in words]

@@ -12,6 +12,7 @@ from mpr.conversations.results import result_value
 from mpr.errors import InputError
 from mpr.memory.mining.logs.clauses import (
     DESCRIBING,
+    NOT_ALLOWED,
     Clause,
     call_clauses,
     claim_clause,
@@ -37,10 +38,10 @@ from mpr.rule import MAX_TEXT, Rule
 
 FEW_TASKS = 5
 SAMPLE = 100
-NOT_ALLOWED = "If that is what the user asked for, tell them that it is not allowed."
 
 _READING = re.compile(
-    r"(^|[.:/]|__)(get|list|search|find|read|fetch|look_?up|query|view|describe)(?![a-z])[^.:/]*$"
+    r"(^|[.:/]|__)(?i:get|list|search|find|read|fetch|look_?up|query|view|show|describe)"
+    r"(?![a-z])[^.:/]*$"
 )
 _REFUSAL = re.compile(r"(?i)\b(not|cannot|invalid|unknown|error|failed|denied|must)\b")
 _PAST_TENSE = re.compile(r"\b[a-z]{2,30}[dt]\b")
@@ -70,7 +71,9 @@ class Table:
         self.prices *= np.where(np.isin(kinds, DESCRIBING), np.sqrt(_clustering(hits, calls)), 1)
         self.bits = np.packbits(hits, axis=1)
         """Call by clause. `a && b` blocks just where both do, even if one cannot be evaluated."""
-        self.acted: Flags = np.array([not _turned_down(call.facts) for call in calls])
+        refused = np.array([_turned_down(call.facts) for call in calls])
+        # What a tool nearly always answers is no refusal, whatever words it has.
+        self.acted: Flags = ~refused | (refused.mean() > 0.8)
         """Only a call that the tool did not turn down can be to blame."""
         self.runs: Indexes = np.array([call.run for call in calls])
 
@@ -81,16 +84,19 @@ class Table:
         return hits
 
     def rule(self, indexes: Sequence[int], unguarded: Collection[str] = ()) -> Rule:
-        order = sorted(indexes, key=lambda i: (not self.leads[i], not self.clauses[i].advice, i))
-        first, *others = clauses = [self.clauses[index] for index in order]
+        def place(index: int) -> tuple[bool, bool, bool, int]:
+            clause = self.clauses[index]
+            return not self.leads[index], not clause.demand, not clause.advice, index
+
+        first, *_ = clauses = [self.clauses[index] for index in sorted(indexes, key=place)]
         tests = (test for clause in clauses for test in (*clause.guards, clause.test))
         when = dict.fromkeys(t for t in (self.given, *tests) if t and t not in unguarded)
-        if self.action == REPLY:
-            where = " and ".join(clause.says for clause in others)
-            text = f"{first.advice}, if {where}." if others else f"{first.advice}."
+        where = " and ".join(clause.says for clause in clauses[bool(first.demand) :])
+        if first.demand:
+            text = f"{first.demand}{where and f', if {where}'}. {first.advice}"
         else:
-            where = " and ".join(clause.says for clause in clauses)
-            text = f"Do not call `{self.action}` when {where}. {first.advice or NOT_ALLOWED}"
+            advice = first.advice or f"In that case, {NOT_ALLOWED}"
+            text = f"Do not call `{self.action}` if {where}. {advice}"
         return Rule(
             text=text[:MAX_TEXT], effect="forbid", action=self.action, when=" && ".join(when)
         )
@@ -205,8 +211,8 @@ def _turned_down(facts: CallFacts) -> bool:
 
 
 def _only_reads(name: str, calls: Sequence[Call], conversations: Sequence[Conversation]) -> bool:
-    """Whether a tool looks like a look-up: by its name, by answering with a list, or by answering
-    with new data that further calls follow. A receipt has little that is new."""
+    """Whether a tool looks like a look-up: by its name, by answering with a list or a series, or by
+    being the first to tell of a thing that further calls follow. A receipt comes later."""
     if _READING.search(name):
         return True
     sample = calls[:: len(calls) // SAMPLE + 1]
@@ -219,5 +225,9 @@ def _only_reads(name: str, calls: Sequence[Call], conversations: Sequence[Conver
         news = [word for word in own - known if counts[word] < 0.9 * len(sample)]
         followed = any(e["type"] == "call" and e["name"] != name for e in events[index:])
         value = result_value(call.facts.call["result"] or "")
-        reads += isinstance(value, list) or (isinstance(value, dict) and len(news) > 2 and followed)
+        if isinstance(value, dict):
+            first = len(call.facts.call["args"]) < 3 and not call.facts.facts["action"]["handled"]
+            series = all(re.search(r"\d{3}", str(key)) for key in value)
+            reads += (series and bool(value)) or (first and len(news) > 2 and followed)
+        reads += isinstance(value, list)
     return reads > len(sample) / 2

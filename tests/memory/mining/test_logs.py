@@ -54,7 +54,7 @@ def test_planted_rules_are_found_and_hit_only_the_wrong_call(tools, tasks):
         caught[wrong and wrong[0]] += 1
     assert all(caught[mistake] for mistake in MISTAKES)
     guess = next(rule for rule in rules if "sources" in rule.when)
-    assert guess.effect == "forbid" and "Do not guess `address`: look it up" in guess.text
+    assert guess.effect == "forbid" and "Do not make up the `address` of `reroute`." in guess.text
 
 
 def test_only_the_named_tools_get_rules_whatever_the_order_of_the_logs():
@@ -222,14 +222,14 @@ POLICIES = {
     "the crate's `packed` is over 45 days ago": lambda c: (
         NOW.timestamp() - c["packed"] > 45 * 86400
     ),
-    "`to` is at '@away.test'": lambda c: "away" in c["to"],
+    "`to` ends with '@away.test'": lambda c: "away" in c["to"],
     "`via.zone` is 'Z2' or 'Z4'": lambda c: c["zone"] in ("Z2", "Z4"),
     "`via.zone` is not among the firm's `zones`": lambda c: c["zone"] not in c["zones"],
     "'signed' is not among the crate's `tags`": lambda c: "signed" not in c["tags"],
     "`sort` is 'acid' for some item of": lambda c: {"sort": "acid"} in c["lines"],
     "the crate's `insurer` is not set": lambda c: c["insurer"] is None and c["kg"] > 100,
     "`kg` plus the firm's `limits.used` is over": lambda c: c["kg"] + c["used"] > c["quota"],
-    "the length of `depot.listDebts`'s result is": lambda c: len(c["debts"]) > 2,
+    "the number of items in `depot.listDebts`'s result is": lambda c: len(c["debts"]) > 2,
     "the host's `role` is 'temp'": lambda c: (
         c["role"] == "temp" and c["kg"] > 100 and "cold" in c["tags"]
     ),
@@ -272,7 +272,7 @@ def test_a_call_that_must_follow_another_is_a_rule_on_the_reply():
     [rule] = mine_logs([run(n) for n in range(150)])
     assert rule.action == "(reply)"
     assert rule.text == (
-        "After `pay`, call `notify` before you answer, if `amount` is over 200 in that call."
+        "After `pay`, call `notify` before you answer, if `amount` is over 200."
     )
 
 
@@ -296,7 +296,7 @@ def test_a_total_over_several_calls_is_found():
         return conversation(f"r{n}", *calls, passed=sum(amounts) <= 400, say=f"Pay {amounts}.")
 
     [rule] = mine_logs([run(n) for n in range(150)])
-    assert "the total `amount` of all its calls is over 400" in rule.text
+    assert "the sum of `amount` over all its calls is over 400" in rule.text
 
 
 def test_real_logs_whose_policy_is_out_of_reach_give_no_accident(shared):
