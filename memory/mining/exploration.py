@@ -42,6 +42,9 @@ def explore(
         trusted = not retry or random.random() < GUESS_AGAIN
         return [*rules, *_guesses(habits, trusted)] if random.random() < GUESS else rules
     uses = names_in(plans)
+    for name in sorted(habits.quoted - habits.lasting):
+        if uses[name] < len(plans) / 2 and random.random() < EXPERIMENT:
+            rules = [*(rule for rule in rules if rule.action != name), *_as_quoted(name)]
     rare = sorted(
         name
         for name, roles in habits.offered.items()
@@ -60,9 +63,22 @@ def _guesses(habits: Habits, tasks_name_things: bool) -> Iterator[StoredRule]:
     """What is worth assuming until there is a win to learn from."""
     yield NO_REPEATS
     for name in sorted(habits.tried.keys() - habits.enabling - habits.lasting - habits.revealing):
-        yield _rule(f"idle-{name}", f"skip `{name}`, which has changed nothing.", "forbid", name)
+        if name in habits.quoted:
+            yield from _as_quoted(name)
+        else:
+            text = f"skip `{name}`, which has changed nothing."
+            yield _rule(f"idle-{name}", text, "forbid", name)
     for name in sorted(habits.lasting) if tasks_name_things else ():
         yield from _only_named(name, habits)
+
+
+def _as_quoted(name: str) -> Iterator[StoredRule]:
+    """An action may show its effect only in the verdict. The task's words are then the one lead."""
+    text = f"`{name}` each thing that the task quotes."
+    when = "size(action.quoted) > 0 && action.repeats == 0"
+    yield _rule(f"quoted-{name}", text, "prefer", name, when=when, priority=FIRST)
+    text = f"`{name}` nothing that the task does not quote."
+    yield _rule(f"unquoted-{name}", text, "forbid", name, when="size(action.quoted) == 0")
 
 
 def _only_named(name: str, habits: Habits) -> Iterator[StoredRule]:

@@ -39,6 +39,8 @@ class Habits:
     """Action name -> the names that had been done whenever it came on offer."""
     named: defaultdict[str, set[str]] = field(default_factory=_sets)
     """Action name -> the roles in which it was offered on something that the task names."""
+    quoted: set[str] = field(default_factory=set)
+    """Names of actions that were offered on something that the task quotes."""
     uses: Counter[str] = field(default_factory=Counter)
     reveals: Counter[str] = field(default_factory=Counter)
     """Uses that first showed what is at a place, or first offered an action on some thing."""
@@ -88,6 +90,8 @@ class Habits:
             roles[role].add(kind)
         self.met[task].update(about["kinds"].values())
         self.named[about["name"]].update(about["named"])
+        if about["quoted"]:
+            self.quoted.add(about["name"])
 
     def _note_sights(self, task: str, moment: Moment) -> None:
         known, sightings = moment.situation.sightings, moment.result["sightings"]

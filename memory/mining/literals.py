@@ -44,6 +44,9 @@ LEADS = Literal(
 UNTRIED = Literal(
     "action.repeats == 0", "it was not tried before", lambda about: not about["repeats"], True
 )
+LISTED_FIRST = Literal(
+    "action.position == 0", "it is the first one listed", lambda about: not about["position"], True
+)
 NO_REPEAT = Literal(
     "!action.recent",
     "it was not tried since the last progress",
@@ -117,7 +120,12 @@ def action_literals(
     """Tests that tell apart the actions with this name."""
     offered = [about for _, about in _offered(plans) if about["name"] == name]
     literals = []
+    # Where the actions are tools, a rule reads the facts of a call, with no `quoted` or `position`.
+    commands = all(plan.moments[0].situation.tools is None for plan in plans)
     for role in sorted({role for about in offered for role in about["args"]}):
+        if commands and any(role in about["quoted"] for about in offered):
+            quoted = _member(role, "action.quoted", f"the task quotes the {role}")
+            literals.append(replace(quoted, naming=True))
         named = _member(role, "action.named", f"the task names the {role}")
         unnamed = _negated(named, f"the task does not name the {role}")
         literals += [replace(named, naming=True), unnamed]
@@ -126,7 +134,7 @@ def action_literals(
         literals += [_handled(done), first_time(done)]
     if not with_kinds:
         return literals
-    literals.append(LEADS)
+    literals += [LEADS, LISTED_FIRST] if commands else [LEADS]
     if name not in searching:
         literals.append(UNTRIED)
     taken = {

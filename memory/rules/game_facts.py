@@ -1,5 +1,6 @@
 """The facts of a game, worked out from what the agent itself saw and did."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,6 +17,8 @@ from mpr.text import mentions, words_of
 Facts = dict[str, Any]
 
 _mentions = lru_cache(maxsize=4096)(mentions)
+_WORD = re.compile(r"\w+(?:[^\w\s]\w+)*")
+"""With its inner punctuation, so that `2.5` does not quote `5`."""
 
 
 def goal_of(start: Seen) -> str:
@@ -146,6 +149,32 @@ class Situation:
                 names.setdefault(str(value), []).append(action.name)
         return names
 
+    @cached_property
+    def _positions(self) -> dict[str, int]:
+        return {text: n for texts in self.by_name.values() for n, text in enumerate(texts)}
+
+    @cached_property
+    def _rivals(self) -> dict[str, set[tuple[int, int]]]:
+        """Action name -> where the task quotes the arguments that are on offer with it."""
+        return {
+            name: {
+                span
+                for text in texts
+                for value in self.syntax.parse(text).args.values()
+                for span in _spans(self.task, str(value))
+            }
+            for name, texts in self.by_name.items()
+        }
+
+    def _quotes(self, name: str, value: str) -> bool:
+        """A task that says `old oak door` does not quote `oak door`, if both are on offer."""
+        return any(
+            not any(
+                a <= start and end <= b for a, b in self._rivals.get(name, set()) - {(start, end)}
+            )
+            for start, end in _spans(self.task, value)
+        )
+
     def _describe(self, action: Action) -> Facts:
         values = [str(value) for value in action.args.values()]
         kinds = dict(zip(action.args, map(kind_of, values), strict=True))
@@ -159,6 +188,8 @@ class Situation:
             "args": action.args,
             "kinds": kinds,
             "named": tuple(role for role, kind in kinds.items() if _mentions(self.task, kind)),
+            "quoted": tuple(r for r, v in action.args.items() if self._quotes(action.name, str(v))),
+            "position": self._positions.get(action.text, -1),
             "repeats": self.repeats[action.text],
             "recent": action.text in self.recent,
             "handled": _distinct(n for value in subjects for n in self._involving.get(value, ())),
@@ -197,6 +228,14 @@ class Trail:
     def of(cls, episode: Episode) -> "Trail":
         moves = ((step["action"], step["result"]) for step in episode["steps"])
         return cls.walk(episode["id"], episode["task"], episode["start"], moves)
+
+
+@lru_cache(maxsize=4096)
+def _spans(task: str, phrase: str) -> tuple[tuple[int, int], ...]:
+    """Each place where the task has the phrase, from its first word to the one after its last."""
+    words, wanted = _WORD.findall(task.lower()), _WORD.findall(phrase.lower())
+    spans = ((start, start + len(wanted)) for start in range(len(words)) if wanted)
+    return tuple((start, end) for start, end in spans if words[start:end] == wanted)
 
 
 def _distinct(items: Iterable[str]) -> tuple[str, ...]:

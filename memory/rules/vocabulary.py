@@ -31,6 +31,9 @@ ACTION_FACTS = {
     "args": "map: role -> argument, as written ('door 2')",
     "kinds": "map: role -> argument without its number ('door')",
     "named": "list: the roles whose kind the task mentions",
+    "quoted": "list: the roles whose whole argument the task has word for word, and not only "
+    "within a longer one that is on offer",
+    "position": "int: its place among the offered actions of its name, from 0",
     "repeats": "int: how often this very command was tried before",
     "recent": "bool: this very command was already tried since the last progress",
     "handled": "list: names of earlier effective actions that involved its first argument",
@@ -107,6 +110,8 @@ class Vocabulary:
         own = {"name": name, "text": _TEXT, "args": self._arguments(actions)}
         own |= {"kinds": self._arguments(actions, _TEXT), "named": _TEXTS, "repeats": _INT}
         own |= {"recent": {"type": "boolean"}, "handled": names, "seen": _TEXTS, "leads": _TEXTS}
+        if self.tools is None:
+            own |= {"quoted": _TEXTS, "position": _INT}
         earlier = {"name": name, "args": self._arguments(())}
         state = _closed(dict.fromkeys(self.state, True), "key of state") if self.state else _open()
         facts = {"task": _TEXT, "words": _TEXTS, "observation": _TEXT, "step": _INT, "done": names}

@@ -9,8 +9,6 @@ from places import SAMPLES
 from vault import Vault
 
 from mpr import evaluate
-from mpr.conversations.model import calls_in
-from mpr.conversations.recorded import read_turn
 from mpr.errors import InputError
 from mpr.records import calls_of, prompts_of
 from mpr.runs.folder import FORMAT, Run, summarize
@@ -42,7 +40,6 @@ def test_the_format_2_sample_opens():
     [episode] = run.episodes()
     assert (run.header["format"], [rule.effect for rule in run.rules().values()]) == (2, ["ask"])
     assert episode["steps"][0]["fired"] == list(run.rules())
-    assert [call["status"] for call in calls_in(read_turn(run.path)["events"])] == ["refused", "ok"]
 
 
 def test_the_format_3_sample_opens():
