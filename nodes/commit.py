@@ -24,6 +24,8 @@ def commit(state: AgentState, context: Context) -> Update:
         return {"episode": episode}
     snapshot, changes = context.snapshot(), None
     if settings.learn == "rules" and context.memory is not None and state["outcome"] != "error":
+        if state["won"]:
+            context.solved.add(state["task"])
         changes = learn_from(
             episode,
             context.memory,
@@ -31,6 +33,7 @@ def commit(state: AgentState, context: Context) -> Update:
             replay_safe=context.traits.replay_safe,
             state_facts=context.traits.state_facts,
             loss=loss_to_compare(state, context),
+            all_won=len(context.solved) >= len(context.task_ids),
         )
         if state["won"]:
             context.wins.append(needed_steps(episode))

@@ -114,6 +114,8 @@ class Context:
     on_step: Callable[[], None] | None = None
     wins: deque[Trail] = field(default_factory=lambda: deque(maxlen=50))
     """Recent wins of the agent graph on its own, for back-tests."""
+    solved: set[str] = field(default_factory=set)
+    """All the tasks that it has won."""
     source: Json = field(default_factory=lambda: {"environment": None, "models": {}, "replies": {}})
     """Where the environment and the models came from, for a run's header. It holds no secret."""
     reopen: "Callable[..., Context] | None" = None

@@ -15,7 +15,7 @@ from typing_extensions import TypedDict
 from mpr.errors import EpisodeError
 from mpr.memory.learning.gate import Gate
 from mpr.memory.learning.ledger import Commit, Ledger
-from mpr.memory.learning.outcomes import evidence_of, learn_from, recheck
+from mpr.memory.learning.outcomes import evidence_of, learn_from, recheck, weigh_obedience
 from mpr.memory.learning.reflection import Background
 from mpr.memory.learning.trials import OutOfTrials, Result, Results, Study
 from mpr.memory.mining.experience import Experience
@@ -289,7 +289,7 @@ def study(state: TrainingState, context: TrainingContext) -> TrainingState:
         experience.draft = [StoredRule.model_validate(each) for each in recorded.get("draft", ())]
     else:
         try:
-            recorded = _Study(context, key).run(state["played"], not context.goes_on(state))
+            recorded = _Study(context, key).run(state)
         except EpisodeError as error:
             return {"stop": str(error)}
         context.journal.add_commit(key, recorded)
@@ -306,8 +306,9 @@ class _Study:
         self.replay_steps = 0
         self.results: dict[str, Result] = {}
 
-    def run(self, played: Sequence[str], last: bool) -> Json:
+    def run(self, state: TrainingState) -> Json:
         context, plans = self.context, self.experience.plans
+        played, last = state["played"], not context.goes_on(state)
         spent = set(self.experience.trials)
         fresh = self._make_plans(played)
         recheck(self.ledger, (Trail.of(context.journal.episode(id_)) for id_ in played), fresh)
@@ -326,6 +327,8 @@ class _Study:
             recheck(self.ledger, fresh, fresh)
             if not fresh:
                 break
+        if context.agent.traits.replay_safe and not state["errors"]:
+            self._weigh_obedience(played, set(state["solved"]))
         return {
             **self.ledger.commit.as_json(),
             "plans": self.plans,
@@ -333,6 +336,13 @@ class _Study:
             "trials": sorted(self.experience.trials - spent),
             "replay_steps": self.replay_steps,
         }
+
+    def _weigh_obedience(self, played: Sequence[str], solved: set[str]) -> None:
+        agent, journal = self.context.agent, self.context.journal
+        if not isinstance(agent.actor, str):  # A model-free actor reads no rule.
+            lost = [id_ for id_ in played if journal.task_of(id_) not in solved]
+            unsolved = [Trail.of(journal.episode(id_)) for id_ in lost]
+            weigh_obedience(self.ledger, unsolved, agent.actor_name, agent.settings.review)
 
     def _needs_trial(self) -> bool:
         """Retries test a mined list for free, so its trial waits for the last round. It cannot

@@ -38,13 +38,14 @@ def learn_from(
     log: CommitLog | None = None,
     state_facts: Mapping[str, str] | None = None,
     loss: Episode | None = None,
+    all_won: bool = False,
 ) -> Commit:
     """The decisions reach the `log` before the memory. So a step that is repeated after a crash
     decides nothing anew, and only writes again, which is harmless."""
     if log is not None and (recorded := log.commit(episode["id"])) is not None:
         commit = Commit.from_json(recorded)
     else:
-        commit = judge(episode, memory.snapshot(), wins, replay_safe, state_facts, loss)
+        commit = judge(episode, memory.snapshot(), wins, replay_safe, state_facts, loss, all_won)
         if log is not None:
             log.add_commit(episode["id"], commit.as_json())
     memory.write(commit.revisions, commit.evidence, commit.plans)
@@ -58,9 +59,10 @@ def judge(
     replay_safe: bool,
     state_facts: Mapping[str, str] | None = None,
     loss: Episode | None = None,
+    all_won: bool = False,
 ) -> Commit:
     """Everything that one finished episode changes in the memory. `loss` is the episode that it
-    was compared with."""
+    was compared with. `all_won`: each of the environment's tasks has now been won."""
     ledger, settings, trail = Ledger(snapshot), episode["settings"], trail_of(episode)
     obeyed = obeyed_in(episode) if replay_safe and settings["gate"] else ()
     ledger.commit.evidence += [e for e in evidence_of(episode, obeyed) if e[0] in ledger.rules]
@@ -75,6 +77,8 @@ def judge(
         if replay_safe:
             for id_, _ in ledger.commit.evidence:
                 _weigh(ledger, ledger.rules[id_], episode["actor"], settings["review"])
+            if all_won:
+                weigh_obedience(ledger, (), episode["actor"], settings["review"])
     if lesson := episode["lesson"]:
         vocabulary = vocabulary_of(episode, state_facts)
         where = (episode["environment"], episode["actor"])
@@ -154,12 +158,27 @@ def _weigh(ledger: Ledger, rule: StoredRule, actor: str, review: bool) -> None:
         return
     tally = Tally.of(rule, ledger.evidence(rule.id), actor)
     won, lost = tally.won, tally.lost
-    record = f"With it enforced or obeyed, {actor} won {len(won)} of {len(won) + len(lost)} tasks."
-    if rule.status == "advisory" and tally.confirmed:
+    record = tally.record(actor)
+    if rule.status == "advisory" and tally.confirmed and not tally.rests_on_obedience:
         promote(ledger, rule, record, list(won.values()), actor, review)
     elif rule.status == "enforced" and is_poor(len(won), len(lost)):
         behind = tuple(lost.values())[:20]
         ledger.revise(rule, "demoted", record, status="advisory", episodes=behind)
+
+
+def weigh_obedience(ledger: Ledger, unsolved: Sequence[Trail], actor: str, review: bool) -> None:
+    """Enforce the `forbid` rules that the actor obeyed and won. Call it only once every task has
+    been played, with the last loss of each that is `unsolved`.
+
+    Obedience shows that the tasks so far could do without an action. Another kind of task may need
+    it, and once the rule is enforced, no win of that kind could refute it.
+    """
+    for rule in ledger.executable:
+        if rule.effect == "forbid" and rule.status == "advisory" and not rule.approved:
+            tally = Tally.of(rule, ledger.evidence(rule.id), actor)
+            suspect = any(loss.task in tally.lost or fires_in(rule, [loss]) for loss in unsolved)
+            if tally.confirmed and tally.rests_on_obedience and not suspect:
+                promote(ledger, rule, tally.record(actor), list(tally.won.values()), actor, review)
 
 
 def obeyed_in(episode: Episode) -> set[str]:
@@ -210,6 +229,8 @@ class Tally:
     """The actor read this `prefer`, chose otherwise and won, so obedience does not count. Else a
     rule that suits only some tasks would be judged on those alone. The back-test sees to that for
     a `forbid`."""
+    rests_on_obedience: bool
+    """It is a `forbid` with too few wins in which it was enforced."""
 
     @classmethod
     def of(cls, rule: StoredRule, evidence: Iterable[Evidence], actor: str) -> "Tally":
@@ -218,7 +239,13 @@ class Tally:
         counted = [e for e in own if e.fired or (e.obeyed and e.followed and not overruled)]
         won = {each.task: each.episode for each in counted if each.won}
         lost = {each.task: each.episode for each in counted if each.task not in won}
-        return cls(won, lost, overruled)
+        fired = {each.task for each in counted if each.won and each.fired}
+        untested = rule.effect == "forbid" and not _enough(len(fired), len(lost))
+        return cls(won, lost, overruled, untested)
+
+    def record(self, actor: str) -> str:
+        won, lost = len(self.won), len(self.lost)
+        return f"With it enforced or obeyed, {actor} won {won} of {won + lost} tasks."
 
     @property
     def confirmed(self) -> bool:
@@ -270,6 +297,11 @@ def _once_enforced(rule: StoredRule, approve: str) -> list[str]:
 
 
 def _progress(tally: Tally, actor: str) -> str:
+    if tally.confirmed and tally.rests_on_obedience:
+        return (
+            f"A training in which {actor} plays every task, and wins each in which it applies. "
+            "So far it was only obeyed, and another kind of task may need what it forbids."
+        )
     if tally.confirmed:
         return f"One more training episode in which {actor} meets it. Its record is good enough."
     more, how = tally.wins_missing, "fires" if tally.overruled else "fires or is obeyed"

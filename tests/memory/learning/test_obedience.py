@@ -1,11 +1,20 @@
 """An actor that does as its prompt says gives evidence too."""
 
-import pytest
-from playing import STAY, WIN, learned, new_memory, play, scripted
-from vault import Vault, Visit
+import re
 
+import pytest
+from playing import REFLECTION, STAY, WIN, edits, learned, new_memory, play, role_of, scripted
+from scripted import ScriptedModel
+from vault import ROOMS, Vault, Visit
+
+import mpr
+from mpr.config import Config
+from mpr.environment import tasks_of
 from mpr.memory.learning.outcomes import needs
+from mpr.nodes.context import Context
 from mpr.rule import Evidence, Record
+from mpr.runs.runner import Runner
+from mpr.settings import Settings
 
 GRAB = {"text": "Grab the gem.", "effect": "prefer", "action": "grab"}
 
@@ -32,10 +41,63 @@ def after_wins(rule, world=None, first=(), **settings):
     return stored, " ".join(needs(stored, memory.snapshot().evidence(stored.id)))
 
 
-@pytest.mark.parametrize(("rule", "world"), [(STAY, Vault), (GRAB, Vault), (STAY, Unlisted)])
-def test_a_rule_that_is_obeyed_in_three_wins_is_enforced(rule, world):
-    stored, _ = after_wins(rule, world())
+def test_a_prefer_that_is_obeyed_in_three_wins_is_enforced():
+    stored, _ = after_wins(GRAB)
     assert stored.status == "enforced" and "won 3 of 3 tasks" in stored.reason
+
+
+@pytest.mark.parametrize("world", [Vault, Unlisted])
+def test_an_obeyed_forbid_waits_for_the_other_tasks(world):
+    stored, missing = after_wins(STAY, world())
+    assert stored.status == "advisory" and "plays every task" in missing
+
+
+def searcher(shuns=""):
+    """A scripted actor that looks through the rooms, and never enters the one that it `shuns`."""
+
+    def reply(messages):
+        if role_of(messages[0].content) != "actor":
+            return REFLECTION if role_of(messages[0].content) == "reflector" else edits()
+        seen = " ".join(message.content for message in messages[1:])
+        gem = re.search(r"Fetch the (\w+)", seen)[1]
+        rooms = [room for room in ROOMS if room != shuns and f"In {room}" not in seen]
+        if "You grab" not in seen and f"you see {gem}" in seen:
+            return f"Action: grab {gem} 1"
+        return f"Action: enter {rooms[0]}" if rooms and "You grab" not in seen else "Action: leave"
+
+    return ScriptedModel(reply=reply)
+
+
+def history_of(rule, model, way, world, tmp_path):
+    """Each status that the rule had. Only the last task has its gem in room 3."""
+    world.tasks = lambda: ["jade-1", "jade-2", "opal-0", "opal-2", "ruby-0", "ruby-1", "ruby-2"]
+    stored = learned("advisory", **rule)
+    memory = new_memory(stored)
+    if way == "train":
+        models = dict.fromkeys(("actor", "reflector", "distiller"), model)
+        context = Context.open(
+            Config(), Settings(), environment=world, models=models, memory=memory
+        )
+        assert Runner(context, tasks_of(world)).play(tmp_path / "run").complete
+    else:
+        agent = mpr.build_agent(world, model, memory, attempts=1)
+        for task in world.tasks():
+            agent.invoke({"task": task})
+    return [revision.status for revision in memory.snapshot().history(stored.id)]
+
+
+@pytest.mark.parametrize("way", ["train", "agent"])
+@pytest.mark.parametrize("world", [Vault, Unlisted])
+def test_an_obeyed_forbid_is_enforced_once_every_task_is_won(way, world, tmp_path):
+    assert history_of(STAY, searcher(), way, world(), tmp_path)[-1] == "enforced"
+
+
+@pytest.mark.parametrize("way", ["train", "agent"])
+@pytest.mark.parametrize(("shuns", "end"), [("", "retired"), ("room 3", "advisory")])
+def test_a_forbid_that_harms_a_later_task_is_never_enforced(way, shuns, end, tmp_path):
+    rule = {"effect": "forbid", "action": "enter", "when": "action.args.place.endsWith('3')"}
+    statuses = history_of(rule, searcher(shuns), way, Vault(), tmp_path)
+    assert "enforced" not in statuses and statuses[-1] == end
 
 
 @pytest.mark.parametrize("world", [Vault, Unlisted])
