@@ -36,6 +36,8 @@ def shorten(episode: Episode, replay: Replay) -> tuple[list[Move], int]:
         for index in reversed(range(len(moves) - 1)):
             if index < len(moves) - 1 and not _opens_the_way(start, moves, index):
                 wins([action for action, _ in moves[:index] + moves[index + 1 :]])
+        if before is moves:
+            any(map(wins, _without_round_trips(start, moves)))
     return moves, spent
 
 
@@ -76,6 +78,16 @@ def _without_stretches(moves: Sequence[Move]) -> Iterator[list[str]]:
     for start, end in sorted(spans, key=lambda span: span[0] - span[1]):
         if end - start > 1:
             yield [action for action, _ in (*moves[:start], *moves[end:])]
+
+
+def _without_round_trips(start: Seen, moves: Sequence[Move]) -> Iterator[list[str]]:
+    """Without two steps that lead away and back again. Neither can be dropped alone if the second
+    would then do something else, as "back" does."""
+    offers = _offers(start, moves)
+    for index in range(len(moves) - 2):
+        idle = not any(seen.get("progress") for _, seen in moves[index : index + 2])
+        if idle and offers[index] == offers[index + 2] != offers[index + 1]:
+            yield [action for action, _ in (*moves[:index], *moves[index + 2 :])]
 
 
 def _opens_the_way(start: Seen, moves: Sequence[Move], index: int) -> bool:

@@ -237,3 +237,69 @@ def test_fixed_templates_are_built_in_and_the_list_has_its_trial_at_the_end(tmp_
     rows = list(Run(tmp_path / "run").rows.values())
     kinds = [row["kind"] for row in rows]
     assert max(row["attempt"] for row in rows) > 1 and "trial" in kinds and kinds == sorted(kinds)
+
+
+class Kiosk:
+    """Order a drink from the first of four stalls. Nothing but the verdict shows what a `pick` did,
+    and `back` leads to wherever one came from."""
+
+    replay_safe = True
+    DRINKS = ("tea", "green tea", "milk", "oat milk", "juice 2", "juice 3")
+
+    def __init__(self, task=None, count=24):
+        self.task, self.count, self.path, self.picked = task, count, [], ""
+
+    def tasks(self):
+        return [f"{self.DRINKS[n % 6]}/{self.count}-{n}" for n in range(self.count)]
+
+    def open(self, task):
+        return Kiosk(task)
+
+    def reset(self):
+        syntax = {"visit": ["visit {stall}"], "pick": ["pick {drink}"]}
+        syntax |= {name: [name] for name in ("back", "menu", "order")}
+        return self.see(task=f"Get me some {self.task.split('/')[0]}.", syntax=syntax)
+
+    def step(self, action):
+        name, _, argument = action.partition(" ")
+        if name == "order":
+            won = self.path == [self.stalls[0]] and self.picked == self.task.split("/")[0]
+            return mpr.Observation(text="Ordered.", actions=[], done=True, won=won)
+        if name == "pick":
+            self.picked = argument
+        else:
+            self.path = self.path[:-1] if name == "back" else [*self.path, action]
+        return self.see()
+
+    @property
+    def stalls(self):
+        return [f"visit s{n}" for n in Random(self.task).sample(range(1000), 4)]
+
+    def see(self, **fields):
+        counter = ["back", "menu", "order", *(f"pick {drink}" for drink in self.DRINKS)]
+        actions = [self.stalls, counter, ["back"]][len(self.path)]
+        return mpr.Observation(text=" > ".join(self.path), actions=actions, **fields)
+
+
+@pytest.mark.parametrize("drink", Kiosk.DRINKS)
+def test_a_task_quotes_only_the_whole_and_longest_argument(drink):
+    kiosk = Kiosk(f"{drink}/0")
+    situation = Situation.at_start(kiosk.reset().model_dump())
+    assert [situation.about(action)["position"] for action in kiosk.stalls] == [0, 1, 2, 3]
+    situation = situation.after(kiosk.stalls[0], kiosk.step(kiosk.stalls[0]).model_dump())
+    assert [a for a in situation.offered if situation.about(a)["quoted"]] == [f"pick {drink}"]
+
+
+def test_a_round_trip_is_cut_though_its_second_step_would_work_alone():
+    replay, task = Sessions(Kiosk(), traits_of(Kiosk())).replay, "tea/0"
+    visit = Kiosk(task).stalls[0]
+    moves = replay(task, [visit, "menu", "back", "pick tea", "order"])
+    steps = [{"action": action, "result": seen} for action, seen in moves]
+    win = {"task": task, "start": Kiosk(task).reset().model_dump(), "steps": steps}
+    assert [action for action, _ in shorten(win, replay)[0]] == [visit, "pick tea", "order"]
+
+
+def test_rules_are_mined_where_only_the_verdict_shows_an_effect(tmp_path):
+    memory = new_memory()
+    mpr.train(Kiosk(), "lexical", memory, max_steps=8, trials=30, out=tmp_path / "train")
+    assert mpr.evaluate(Kiosk(count=12), "lexical", memory, out=tmp_path / "test").won == 12
