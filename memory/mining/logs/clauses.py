@@ -60,8 +60,8 @@ _PERIODS = (1, 2, 3, 7, 14, 30, 60, 90, 180, 365)
 _USUAL = (12, 14, 18, 21, 24, 28, 48, 72, 120, 180, 365, 730)
 _SHARES = {0.1: "a tenth of", 0.2: "a fifth of", 0.25: "a quarter of", 0.5: "half of", 2: "twice"}
 _ORDER = {
-    ">": (operator.gt, "over"),
-    "<": (operator.lt, "under"),
+    ">": (operator.gt, "more than"),
+    "<": (operator.lt, "less than"),
     ">=": (operator.ge, "at least"),
     "<=": (operator.le, "at most"),
 }
@@ -458,11 +458,11 @@ def _limits(amount: Measure, read: Sequence[Column] = (), price: float = 0.0) ->
 
 
 def _spans(days: Numbers, path: str, says: str, read: Sequence[Column]) -> Iterator[Clause]:
-    """Limits on a duration. `says` has a {} for the words of one, such as "over 3 days"."""
+    """Limits on a duration. `says` has a {} for the words of one, such as "more than 3 days"."""
     whole = {n: price for n, price in _round_limits(days).items() if n >= 1 and n % 1 == 0}
     limits = {24 * n: max(0.3, price) for n, price in whole.items()}
     limits |= dict.fromkeys((1, 2, 4, 12), 1.0) | {24 * n: 0.0 for n in _PERIODS}
-    for hours, roundness in limits.items():
+    for hours, roundness in limits.items() if not np.isnan(days).all() else ():
         span = f"{hours // 24} days" if hours > 48 else f"{hours} hours"
         kind = "time" if hours == 24 and len(read) == 1 else "limit"
         for sign, side, holds, more in _sides(days, hours / 24):
@@ -474,16 +474,20 @@ def _spans(days: Numbers, path: str, says: str, read: Sequence[Column]) -> Itera
 
 def _times(time: Measure, columns: Columns) -> Iterator[Clause]:
     column, path, name = time.column, time.path, time.name
-    if columns.dated:
-        age = _measure(columns, column, f"now - {column.reading}").numbers
-        yield from _of_columns(
-            "time", [column], f"{path} < now", f"{name} is in the past", ~(age <= 0)
-        )
-        yield from _of_columns(
-            "time", [column], f"{path} > now", f"{name} is in the future", ~(age >= 0)
-        )
-        yield from _spans(age, f"now - {path}", f"{name} is {{}} ago", [column])
-        yield from _spans(-age, f"{path} - now", f"{name} is {{}} from now", [column])
+    dated = columns.dated(column)
+    age = _measure(columns, dated, f"now - {column.reading}").numbers
+    yield from _of_columns("time", [dated], f"{path} < now", f"{name} is in the past", ~(age <= 0))
+    yield from _of_columns(
+        "time", [dated], f"{path} > now", f"{name} is in the future", ~(age >= 0)
+    )
+    for days, span, words, beyond in (
+        (age, f"now - {path}", "ago", " or in the future"),
+        (-age, f"{path} - now", "from now", " or in the past"),
+    ):
+        for clause in _spans(days, span, f"{name} is {{}} {words}", [dated]):
+            # "Less than 3 days ago" does not sound as if it held for tomorrow.
+            also = beyond if f"{span} <" in clause.test and (days < 0).any() else ""
+            yield replace(clause, says=clause.says.replace(f" {words}", f" {words}{also}"))
     weekday = _measure(columns, column, f"{column.reading}.getDayOfWeek()")
     test, says = f"{weekday.path} in [0, 6]", f"{name} is on a weekend"
     yield from _of_columns("limit", [column], test, says, ~np.isin(weekday.numbers, range(1, 6)))
@@ -514,7 +518,7 @@ def _amount_pairs(amounts: Sequence[Measure]) -> Iterator[Clause]:
             continue
         for share, words in _SHARES.items():
             test = f"{one.path} > {share} * {other.path}"
-            says, holds = f"{one.name} is over {words} {other.name}", one.numbers / share
+            says, holds = f"{one.name} is more than {words} {other.name}", one.numbers / share
             yield from _of_columns(
                 "comparison", read, test, says, ~(holds <= other.numbers), FAR_FETCHED
             )
@@ -526,7 +530,7 @@ def _amount_pairs(amounts: Sequence[Measure]) -> Iterator[Clause]:
             yield from _limits(both, read, FAR_FETCHED)
             for third in amounts:
                 if third is not one and third is not other:
-                    test, says = f"{path} > {third.path}", f"{name} is over {third.name}"
+                    test, says = f"{path} > {third.path}", f"{name} is more than {third.name}"
                     holds, all_read = ~(both.numbers <= third.numbers), [*read, third.column]
                     yield from _of_columns("comparison", all_read, test, says, holds, FAR_FETCHED)
 
@@ -538,7 +542,7 @@ def _time_pairs(times: Sequence[Measure]) -> Iterator[Clause]:
         yield from _of_columns("comparison", read, test, says, ~(days <= 0))
         says = f"{one.name} is {{}} after {other.name}"
         for clause in _spans(days, f"{one.path} - {other.path}", says, read):
-            yield replace(clause, price=clause.price + 1.5)
+            yield replace(clause, price=clause.price + FAR_FETCHED)
 
 
 def _equal_pairs(columns: Sequence[Column]) -> Iterator[Clause]:

@@ -88,6 +88,11 @@ class Column:
     def present(self) -> Flags:
         return np.array([value is not None for value in self.values], dtype=np.bool_)
 
+    @property
+    def calls(self) -> Indexes:
+        """The call that each value belongs to."""
+        return self.loop.calls if self.loop else np.arange(len(self.values))
+
     def mostly(self, test: Callable[[Any], object]) -> bool:
         values = [value for value in self.values if value is not None]
         found = [bool(test(value)) for value in values[:: len(values) // (5 * SAMPLE) + 1]]
@@ -156,7 +161,7 @@ class Columns:
             self._add_arguments_of(trigger)
         else:
             self._add_arguments(arguments)
-        if (context := self.read("context", "the host")).present.all():
+        if (context := self.read("context", "the context")).present.all():
             self._add(context)
         for tool in self.earlier_tools:
             path = select("results", tool)
@@ -176,10 +181,9 @@ class Columns:
         """An expression in `x` for each of the column's values, or for each `step`th. It gives None
         for no value, and an Unknown for one that does not fit."""
         value_of = condition(expression).value
-        calls = column.loop.calls if column.loop else range(len(self.calls))
         return [
             None if value is None else value_of({"x": value, **self._scopes[call]})
-            for value, call in zip(column.values[::step], calls[::step], strict=True)
+            for value, call in zip(column.values[::step], column.calls[::step], strict=True)
         ]
 
     @cached_property
@@ -189,10 +193,11 @@ class Columns:
             for call, now in zip(self.calls, self.read("now", "").values, strict=True)
         ]
 
-    @property
-    def dated(self) -> bool:
-        """Whether nine in ten of the calls have a time."""
-        return sum("now" in scope for scope in self._scopes) >= 0.9 * len(self.calls)
+    def dated(self, column: Column) -> Column:
+        """Its values at the calls whose time was logged. The others say nothing of an age."""
+        pairs = zip(column.values, column.calls, strict=True)
+        values = [value if "now" in self._scopes[call] else None for value, call in pairs]
+        return replace(column, values=values)
 
     def _add_arguments(self, names: Collection[str]) -> None:
         for field in _fields(self.read("action.args", "")):
@@ -244,10 +249,9 @@ class Columns:
 
     def _keys(self, pointer: Column, step: int) -> list[str]:
         """The names that it may have in its record: its own, and that of a look-up's argument."""
-        calls = pointer.loop.calls if pointer.loop else range(len(self.calls))
         names = Counter(
             name
-            for value, call in zip(pointer.values[::step], calls[::step], strict=True)
+            for value, call in zip(pointer.values[::step], pointer.calls[::step], strict=True)
             for earlier in self.calls[call].facts.past.worked
             for name, given in (earlier.call["args"] if earlier.call else {}).items()
             if value is not None and given == value
@@ -255,7 +259,9 @@ class Columns:
         own = [] if pointer.kind in ("number", "choice") and not names else [pointer.field]
         if pointer.path == "i":
             own = [pointer.field.removesuffix("s"), "id"]
-        return list(dict.fromkeys(own + [name for name, _ in names.most_common(1)]))
+        # The argument's name goes first, since a refusal can then name the tool that takes it.
+        keys = dict.fromkeys([*(name for name, _ in names.most_common(1)), *own])
+        return sorted(keys, key=lambda key: key == "id")
 
     def _add(self, column: Column, depth: int = 0) -> None:
         """Add it, or else its fields."""

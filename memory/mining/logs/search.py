@@ -7,7 +7,8 @@ are taken one at a time, and then each is fitted and weighed again beside all th
 
 import math
 import statistics
-from collections.abc import Collection, Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,7 +18,7 @@ from mpr.errors import InputError
 from mpr.memory.mining.logs.columns import MIN_TASKS, Flags, Indexes, Numbers
 from mpr.memory.mining.logs.tables import Table, is_valid, tables_of
 from mpr.memory.rules.vocabulary import Vocabulary
-from mpr.rule import Rule
+from mpr.rule import MAX_TEXT, Rule, digest
 
 MIN_SCORE = 1.5
 """What a rule's evidence must come to, once its clauses are paid for."""
@@ -41,6 +42,9 @@ RESERVE = 0.8
 """The share of the limit that is spent, since rules block a little more on new runs."""
 MAX_RULES = 60
 MAX_CLAUSES = 3
+MAX_TOOLS = 5
+ENOUGH_RUNS = 3000
+"""Of one tool. This bounds the search's time and memory. The gate still tests on all the runs."""
 BEAM = 16
 WEIGHED = 24
 
@@ -70,7 +74,7 @@ def mine_logs(
     if max_false_blocks is not None and not 0 <= max_false_blocks <= 1:
         raise InputError(f"max_false_blocks is a share from 0 to 1, not {max_false_blocks}.")
     judged = [each for each in conversations if "passed" in each and not each.get("partial")]
-    judged.sort(key=lambda each: (each.get("task", each["id"]), each["id"]))
+    judged = sorted(_sample(judged), key=lambda each: (each.get("task", each["id"]), each["id"]))
     failed = np.array([not each["passed"] for each in judged], dtype=np.bool_)
     if failed.all() or not failed.any():
         return []
@@ -85,10 +89,33 @@ def mine_logs(
         cover.prune()
     if all(cover.reweighed(found).score < MIN_BEST_SCORE for found in cover.chosen):
         return []
-    return [
+    return _merged(
         found.table.strictest_rule(found.clauses, failed, schemas.get(found.table.action))
         for found in cover.chosen
-    ]
+    )
+
+
+def _sample(conversations: Iterable[Conversation]) -> Iterator[Conversation]:
+    """Enough runs of each tool, whatever their verdicts. A rare tool keeps all of its own."""
+    kept = Counter[str]()
+    for each in sorted(conversations, key=lambda each: digest(each["id"])):
+        tools = {event["name"] for event in each["events"] if event["type"] == "call"} or {REPLY}
+        if any(kept[tool] < ENOUGH_RUNS for tool in tools):
+            kept.update(tools)
+            yield each
+
+
+def _merged(rules: Iterable[Rule]) -> list[Rule]:
+    """Rules that differ only in their tool become one."""
+    groups: dict[tuple[str | None, str], list[str]] = defaultdict(list)
+    for rule in rules:
+        groups[rule.when, rule.text.replace(f"`{rule.action}`", "\0")].extend(rule.actions)
+    merged = []
+    for (when, text), tools in groups.items():
+        for some in (tools[at : at + MAX_TOOLS] for at in range(0, len(tools), MAX_TOOLS)):
+            words = text.replace("\0", " or ".join(f"`{tool}`" for tool in some))[:MAX_TEXT]
+            merged.append(Rule(text=words, effect="forbid", action=", ".join(some), when=when))
+    return merged
 
 
 @dataclass(frozen=True)
@@ -199,9 +226,8 @@ class Cover:
         Tables have their own rates of failure, so their rules are compared at that of all runs."""
         failed, left = self._runs.failed, self._runs.unexplained(others)
         caught, rate = found.explains & left & failed, self._runs.rate(left)
-        tools = sum(
-            runs.astype(int) for table, runs in self._calling.items() if table.action != REPLY
-        )
+        calling = (runs for table, runs in self._calling.items() if table.action != REPLY)
+        tools = sum(calling, np.zeros(len(failed), dtype=np.intp))
 
         def merit(rule: Found) -> float:
             fails, passes = ((rule.explains & left & each).sum() for each in (failed, ~failed))

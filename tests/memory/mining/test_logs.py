@@ -217,9 +217,9 @@ def shipments(count, wrong, seed=0, noise=0.05, reads=1.0):
 
 
 POLICIES = {
-    "`kg` is over 250": lambda c: c["kg"] > 250,
-    "the crate's `value` is over 600": lambda c: float(c["value"]) > 600,
-    "the crate's `packed` is over 45 days ago": lambda c: (
+    "`kg` is more than 250": lambda c: c["kg"] > 250,
+    "the crate's `value` is more than 600": lambda c: float(c["value"]) > 600,
+    "the crate's `packed` is more than 45 days ago": lambda c: (
         NOW.timestamp() - c["packed"] > 45 * 86400
     ),
     "`to` ends with '@away.test'": lambda c: "away" in c["to"],
@@ -228,9 +228,9 @@ POLICIES = {
     "'signed' is not among the crate's `tags`": lambda c: "signed" not in c["tags"],
     "`sort` is 'acid' for some item of": lambda c: {"sort": "acid"} in c["lines"],
     "the crate's `insurer` is not set": lambda c: c["insurer"] is None and c["kg"] > 100,
-    "`kg` plus the firm's `limits.used` is over": lambda c: c["kg"] + c["used"] > c["quota"],
+    "`kg` plus the firm's `limits.used` is more than": lambda c: c["kg"] + c["used"] > c["quota"],
     "the number of items in `depot.listDebts`'s result is": lambda c: len(c["debts"]) > 2,
-    "the host's `role` is 'temp'": lambda c: (
+    "the context's `role` is 'temp'": lambda c: (
         c["role"] == "temp" and c["kg"] > 100 and "cold" in c["tags"]
     ),
 }
@@ -272,7 +272,7 @@ def test_a_call_that_must_follow_another_is_a_rule_on_the_reply():
     [rule] = mine_logs([run(n) for n in range(150)])
     assert rule.action == "(reply)"
     assert rule.text == (
-        "After `pay`, call `notify` before you answer, if `amount` is over 200."
+        "After `pay`, call `notify` before you answer, if `amount` is more than 200."
     )
 
 
@@ -296,7 +296,7 @@ def test_a_total_over_several_calls_is_found():
         return conversation(f"r{n}", *calls, passed=sum(amounts) <= 400, say=f"Pay {amounts}.")
 
     [rule] = mine_logs([run(n) for n in range(150)])
-    assert "the sum of `amount` over all its calls is over 400" in rule.text
+    assert "the sum of `amount` over all its calls is more than 400" in rule.text
 
 
 def test_real_logs_whose_policy_is_out_of_reach_give_no_accident(shared):
