@@ -65,8 +65,10 @@ class Past(list[Entry]):
         result = f"The result of `{entry.call['name']}`"
         if isinstance(entry, _Running):
             return Unknown(f"{result} has not come yet.", unseen=RUNNING)
-        if entry.text is None or entry.call.get("cut"):
+        if entry.call.get("cut"):
             return Unknown(f"{result} could not be read, or was not kept whole.", unseen=UNRECORDED)
+        if entry.text is None:
+            return Unknown(f"{result} is no longer kept: fetch it again.", unseen=UNRECORDED)
         if len(entry.text) > KEPT_CHARS:
             return Unknown(f"{result} is too long for rules to read.", unseen=TOO_LONG)
         return Unknown(f"{result} is too far back, behind longer results.", unseen=TOO_OLD)

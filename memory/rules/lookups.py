@@ -26,6 +26,8 @@ _READING |= {"load", "query", "retrieve", "describe"}
 # Words of a tool's name, or keys of a result, that do not say what kind of thing it holds.
 _VAGUE = _READING | {"up", "all", "data", "result", "response", "record", "row", "item", "entry"}
 _VAGUE |= {"value", "content", "body", "detail", "info", "status", "summary", "profile"}
+# Like `id`, these make a key of the noun before them: an `invoice_number` names an invoice.
+_KEYS = {"number", "no", "nr", "num", "code", "key", "ref", "reference", "uuid", "name"}
 
 
 Place = tuple[Json, str, bool]
@@ -193,7 +195,10 @@ def _is_the_thing(found: _Found, key: str, wanted: Any, looked_up: set[str], lin
     back when the value itself was looked up."""
     _, fields, kind, asked = found
     ours, is_id = stem(key), name_parts(key)[-1:] == ("id",)
-    if not ours or comparable(fields.get(key)) != wanted or (kind and ours.endswith(kind)):
+    if not ours or comparable(fields.get(key)) != wanted:
+        return True
+    *named, last = name_parts(key)
+    if kind and (ours.endswith(kind) or (last in _KEYS and "".join(named).endswith(kind))):
         return True
     if is_id and "id" in fields:
         return bool(comparable(fields["id"]) == wanted)

@@ -194,3 +194,13 @@ def test_a_refusal_does_not_quote_a_result_that_the_model_was_not_shown():
     hold = CallRules([rule("action.about.invoice_id.paid < 99")]).hold(REFUND, [INVOICE])
     assert "60" in rejection_of(hold, REFUND, [INVOICE], TOOLS)["reason"]
     assert "60" not in rejection_of(hold, REFUND, [INVOICE | {"cut": True}], TOOLS)["reason"]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_linked_record_is_found_whatever_the_order_of_its_keys(order):
+    fields = dict([("parcel_number", "P7"), ("state", "lost"), ("weight", 3)][::order])
+    invoice = call("get_invoice", {"invoice_id": "INV-1"}, RECORD | {"parcel_number": "P7"})
+    search = call("search", {"day": 1}, {"parcels": [fields]})
+    when = "about(action.about.invoice_id.parcel_number).state == '{}'"
+    assert told([when.format("found")], invoice, search) is None
+    assert told([when.format("lost")], invoice, search)
