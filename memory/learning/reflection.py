@@ -21,8 +21,8 @@ from mpr.text import one_line, quoted
 REPEATS = 3
 LONGEST_CYCLE = 4
 HINTS = ("no_effect", "loop")
-"""The signals that a reflector is told of. It reads rejections in their place, and benchmarks/
-hints.py finds `ignored` in every win too. The debugger shows them all."""
+"""The signals that a reflector is told of. It reads rejections in their place, and `ignored`
+is as common in wins as in losses. The debugger shows them all."""
 
 _STEP = re.compile(r"\bsteps? #?(\d{1,6})\b")
 _NUMBERED = re.compile(r"\b([a-z]+) (\d+)\b")
