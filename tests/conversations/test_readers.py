@@ -324,3 +324,19 @@ def test_schemas_in_every_form(save, given):
 def test_faulty_schemas(save, text, cause):
     with pytest.raises(InputError, match=cause):
         read_schemas(save(text, "tools.json"))
+
+
+def test_a_nameless_call_and_a_row_with_another_delimiter_are_reported(tmp_path):
+    call = {"id": "c1", "function": {"name": "", "arguments": "{}"}}
+    messages = [{"role": "user", "content": "Hi."}, {"role": "assistant", "tool_calls": [call]}]
+    (verdicts := tmp_path / "verdicts.csv").write_text("id,passed\na1;no\n")
+    logs = read_logs([{"id": "a1", "messages": messages}], verdicts=verdicts)
+    assert len(list(logs)) == 1
+    nameless, row = map(str, logs.problems)
+    assert "empty `name`" in nameless and "line 2" in row and "'a1;no'" in row
+
+
+def test_a_fault_in_the_schemas_is_quoted(tmp_path):
+    (path := tmp_path / "tools.json").write_text('```json\n[{"name": "refund"}]\n```')
+    with pytest.raises(InputError, match="at '```json"):
+        read_schemas(path)

@@ -94,7 +94,7 @@ def test_a_half_written_last_line_is_left_for_later(run, tmp_path):
 
 
 def test_other_folders_and_newer_formats_get_a_clear_message(run, tmp_path):
-    with pytest.raises(InputError, match="is not a log, a memory or a run folder"):
+    with pytest.raises(InputError, match="is not a run folder"):
         show(tmp_path)
     header = json.loads((run / "run.json").read_text()) | {"format": 99}
     (tmp_path / "run.json").write_text(json.dumps(header))

@@ -183,7 +183,7 @@ class Logs:
             what = f"No conversation has the score {self._score.name!r}."
             tally.report(Problem(None, None, what, fix))
         for id_, row in self._rows.items():
-            if id_ not in reading.ids and row.passed is not None:
+            if id_ not in reading.ids:
                 what = f"No conversation that was read has the id {one_line(id_, 60)!r}."
                 fix = "Copy it from the log, into a column that is formatted as text."
                 tally.report(Problem(self._csv, row.line, what, fix))

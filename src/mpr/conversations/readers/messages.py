@@ -158,6 +158,8 @@ class MessageReader:
         )
         if message:
             call["message"] = message
+        if not asked.name.strip():
+            self._report("A tool call has an empty `name`.", "Give it its tool's name.")
         self._set_arguments(call, asked.arguments)
         # Some models number their calls anew in each message.
         waiting = [each for each in self._waiting.get(id_, ()) if each.get("message") == message]

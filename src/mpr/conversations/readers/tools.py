@@ -69,7 +69,11 @@ def definitions_in(source: Schemas) -> Definitions:
         try:
             given = parse(text)
         except ValueError as error:
-            raise InputError(f"{where} is not valid JSON: {error}. {_FORMS}") from error
+            near = one_line(text[getattr(error, "pos", 0) :][:200], 20)
+            raise InputError(
+                f"{where} is not valid JSON: {error}, at {near!r}. JSON has no comments, code "
+                f"fences or trailing commas. {_FORMS}"
+            ) from error
 
     def refuse(what: str, fix: str) -> None:
         raise InputError(f"{where}: {what} {fix}")
