@@ -27,11 +27,11 @@ from scipy.stats import binomtest
 
 import mpr
 from mpr.files import write_whole
-from mpr.models.chat import bind_model
+from mpr.models.budget import Budget
+from mpr.models.chat import bind_model, open_chat
 from mpr.models.spec import ModelConfig
-from mpr.records import Json, calls_of
+from mpr.records import Json, Usage
 from mpr.rule import digest
-from mpr.runs.folder import Run
 
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "write_code.py"))
 ARMS: dict[str, Json] = {
@@ -95,6 +95,17 @@ class Remembering(BaseChatModel):
         return ChatResult(generations=[ChatGeneration(message=AIMessage(self.replies[-1]["text"]))])
 
 
+class Meter(Budget):
+    """No cap. It keeps what each call used."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.usages: list[Usage] = []
+
+    def spend(self, usage: Usage) -> None:
+        self.usages.append(usage)
+
+
 def play(problem: Json, arm: str, model: ModelConfig, out: Path) -> Json:
     home = out / arm.replace(" ", "-") / problem["task_id"].replace("/", "-")
     if (home / "result.json").exists():
@@ -102,17 +113,17 @@ def play(problem: Json, arm: str, model: ModelConfig, out: Path) -> Json:
     shutil.rmtree(home, ignore_errors=True)
     task, tests = problem["prompt"], list(examples_in(problem))
     actor = Remembering(model=bind_model(model), folder=out / "replies", replies=[])
+    meter = Meter()
     agent = mpr.create_agent(
         actor,
         system_prompt=EXAMPLE["PROMPT"],
         evaluator=EXAMPLE["judge_by"](task, tests),
-        rule_model=model,
+        rule_model=open_chat(model, budget=meter),
         conversations=home / "conversations",
         **ARMS[arm],
     )
     answer = agent.invoke({"messages": task.strip()})["messages"][-1].text
-    runs = [Run(path.parent) for path in home.glob("conversations/*/*/*/run.json")]
-    reflections = [c["usage"] for run in runs for e in run.episodes() for c in calls_of(e)]
+    reflections = meter.usages
     if arm == "retry with reflection" and len(reflections) != len(actor.replies) - 1:
         raise RuntimeError(f"A reflection on {problem['task_id']} failed. Repeat the command.")
     code = f"{task}\n{EXAMPLE['code_in'](answer)}"

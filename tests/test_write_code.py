@@ -22,7 +22,7 @@ def test_the_failing_test_reaches_the_reflector_and_the_retry(capsys):
 
     def reply(messages):
         prompts.append("\n".join(message.text for message in messages))
-        if "An agent lost" in prompts[-1]:
+        if "Find out why" in prompts[-1]:
             return json.dumps({"step": 1, "cause": "It changed nothing.", "lesson": "Count runs."})
         return RIGHT if "Count runs." in prompts[-1] else "def compress(text):\n    return text"
 
