@@ -1,4 +1,4 @@
-"""What a program written against a release may use. Add to the sample; never take from it."""
+"""What a program written against the manual may use. To take from the sample is an upgrade step."""
 
 import inspect
 import json
