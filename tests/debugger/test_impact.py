@@ -46,6 +46,7 @@ def impact_of(*threads):
         ([[pay(rule="r1", status="challenged"), called("look"), pay(shadow=["r1"])]], "insisted"),
         ([[pay(rule="r1", status="challenged"), called("look"), pay()]], "met"),
         ([[pay(rule="r1"), SORRY]], "gave_up"),
+        ([[pay(rule="r1"), called("get_order"), SORRY]], "gave_up"),
         ([[pay(rule="r1"), called("transfer", status="failed"), SORRY]], "gave_up"),
         ([[pay(rule="r1", message="m"), pay(5, message="m"), SORRY]], "gave_up"),
         ([[pay(rule="r1"), SORRY], [called("look"), pay(5)]], "gave_up"),
@@ -69,6 +70,11 @@ def test_a_reply_that_was_held_to_the_end_and_another_thread_are_no_recovery():
     found = impact_of(stopped, [{"events": [pay(rule="r1")]}], [{"events": [pay()]}]).json()
     assert (found["held"], found["held_calls"], found["held_replies"]) == (3, 1, 2)
     assert found["next"]["gave_up"] == 3 and found["calls"] == 2
+
+
+def test_a_step_towards_a_call_that_is_held_again_is_no_other_way():
+    events = [ASKED, pay(rule="r1"), called("verify"), pay(rule="r1"), SORRY]
+    assert +Counter(impact_of([{"events": events}]).json()["next"]) == {"gave_up": 2}
 
 
 def test_a_postponed_call_is_no_hold_and_each_of_several_rules_is_counted():

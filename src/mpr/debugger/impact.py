@@ -20,6 +20,7 @@ from mpr.debugger.views import (
     section,
     verdict_of,
 )
+from mpr.memory.rules.lookups import only_reads
 from mpr.records import Json
 from mpr.rule import Mark, StoredRule
 from mpr.text import one_line
@@ -64,7 +65,11 @@ class Hold:
             return
         if self.call["name"] == REPLY and not self.age:
             self._after_reply(event)
-        if event["type"] == "said" or event["status"] != "ok":
+        if event["type"] == "said":
+            return
+        if event["status"] != "ok":
+            if event["name"] == self.call["name"] and self.next == "other_way":
+                self.next = "gave_up"  # What it did in between was meant to meet the rule.
             return
         # A call that was made beside it is no reaction to it.
         if "message" in event and event["message"] == self.call.get("message"):
@@ -72,7 +77,7 @@ class Hold:
         if event["name"] == self.call["name"]:
             self._after_same_tool(event)
         elif self.call["name"] != REPLY and not self.age and self.next == "gave_up":
-            self.next = "other_way"
+            self.next = "gave_up" if only_reads(event["name"]) else "other_way"
         self.worked = True
 
     def _after_reply(self, event: Event) -> None:
@@ -323,7 +328,7 @@ def _totals(found: Json) -> Iterator[Line]:
     yield line("held", f"{held}, in {count(found['held_turns'], 'turn')}", "strong")
     if found["held"]:
         done = (f"{number:,} {NEXT[name]}" for name, number in found["next"].items() if number)
-        yield line("then it", ", ".join(done))
+        yield line("next", ", ".join(done))
 
 
 def _table(rules: Sequence[Json]) -> Iterator[Line]:
