@@ -57,7 +57,7 @@ def measure(world: World, runs: int, wrong_verdicts: float, new_runs: int) -> Js
         logs, new, memory = (Path(name, each) for each in ("logs.jsonl", "new.jsonl", "memory"))
         write_logs(world, logs, runs, wrong_verdicts)
         start = time.perf_counter()
-        learned = mpr.learn(logs, None, memory)
+        learned = mpr.learn(logs, None, memory, hold_out=0)
         seconds = round(time.perf_counter() - start, 1)
         played = [scripted_run(world, f"new-{number}") for number in range(new_runs)]
         new.write_text("".join(json.dumps(line) + "\n" for line, _ in played), encoding="utf-8")
@@ -83,7 +83,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.split("\n")[0])
     parser.add_argument("domains", nargs="+", choices=DOMAINS)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
-    parser.add_argument("--new-runs", type=int, default=2000, help="Runs to score on.")
+    parser.add_argument("--new-runs", type=int, default=1000, help="Runs to score on.")
     add_options(parser)
     given = parser.parse_args()
     results = []

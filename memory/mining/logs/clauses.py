@@ -202,14 +202,14 @@ def _order(tool: str, columns: Columns) -> Iterator[Clause]:
         test = f"size(done.filter(d, d == {quoted(tool)})) >= {count}"
         demand = f"Call `{tool}` at most {count} times in a conversation"
         yield clause("again", test, f"called it {count} times", demand, enough)
-    demand = f"Look up what `{tool}` needs before you call it"
-    yield clause("skipped", "size(done) == 0", "looked nothing up", demand)
     for other in columns.earlier_tools:
         if other != tool:
             for made, how in (("done", ""), ("action.handled", " on the same thing")):
                 test, says = f"!({quoted(other)} in {made})", f"not called `{other}`{how}"
                 yield clause("skipped", test, says, f"Call `{other}`{how} before `{tool}`")
             yield clause("choice", f"{quoted(other)} in done", f"called `{other}`", "")
+    demand = f"Look up what `{tool}` needs before you call it"
+    yield clause("skipped", "size(done) == 0", "looked nothing up", demand)
 
 
 def _sources(tool: str, argument: Column, columns: Columns) -> Iterator[Clause]:

@@ -15,6 +15,7 @@ import numpy as np
 
 from mpr.conversations.model import REPLY, Conversation
 from mpr.errors import InputError
+from mpr.memory.mining.logs.clauses import PRICES
 from mpr.memory.mining.logs.columns import MIN_TASKS, Flags, Indexes, Numbers
 from mpr.memory.mining.logs.tables import Table, is_valid, tables_of
 from mpr.memory.rules.vocabulary import Vocabulary
@@ -278,7 +279,9 @@ class Cover:
         if found.wrongs.any() and not self._affordable([found, *others]):
             return False
         caught = np.flatnonzero(table.hits(found.clauses) & table.acted & failed[table.runs])
-        if len({table.calls[index].task for index in caught}) < MIN_TASKS:
+        # A clause that has no value to pick, such as "in the past", cannot single out a task.
+        plain = all(PRICES[table.clauses[index].kind] <= PRICES["time"] for index in found.clauses)
+        if len({table.calls[index].task for index in caught}) < (2 if plain else MIN_TASKS):
             return False
         if len(found.clauses) > 1 and not self._remedies_work(found, others):
             return False

@@ -1,6 +1,7 @@
 import random
 from collections import Counter
 from datetime import UTC, datetime, timedelta
+from functools import partial
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from histories import conversation
 
 from mpr.conversations.readers import read_logs
 from mpr.errors import InputError
-from mpr.memory.mining.logs import mine_logs
+from mpr.memory.mining.logs import mine_logs, search
 from mpr.memory.mining.logs.tables import tables_of
 from mpr.memory.rules.call_facts import calls_of
 from mpr.memory.rules.conditions import blocks
@@ -120,7 +121,9 @@ def test_the_table_agrees_with_blocks_on_odd_arguments():
         args = run["events"][-1]["args"]
         args[rng.choice([*args, "in", "odd name"])] = rng.choice(odd)
     unknown = 0
-    for table in tables_of(runs + shipments(30, lambda case: False)[0], None, Vocabulary()):
+    runs += shipments(30, lambda case: False)[0]
+    runs += [run for make in (wire, pallet, pick(lambda *_: False)) for run in cases(12, make)]
+    for table in tables_of(runs, None, Vocabulary()):
         pairs = [rng.sample(range(len(table.clauses)), 2) for _ in range(30)]
         kinds = {(c.kind, c.about): [place] for place, c in enumerate(table.clauses)}
         for rule in [*pairs, *kinds.values()]:
@@ -297,6 +300,126 @@ def test_a_total_over_several_calls_is_found():
 
     [rule] = mine_logs([run(n) for n in range(150)])
     assert "the sum of `amount` over all its calls is more than 400" in rule.text
+
+
+def cases(count, make, seed=0):
+    """`make` draws a run's calls, and whether they break the rule."""
+    rng = random.Random(seed)
+    drawn = [make(rng) for _ in range(count)]
+    runs = [
+        conversation(f"r{n}", *calls, passed=not wrong, say=f"Do {calls[-1][1]}.")
+        for n, (calls, wrong) in enumerate(drawn)
+    ]
+    return [run | {"time": NOW.isoformat()} for run in runs]
+
+
+def wire(rng):
+    balances = {rng.randrange(10**7, 10**8): rng.randrange(300, 3000) for _ in range(2)}
+    (debit, balance), (credit, _) = balances.items()
+    calls = [
+        ("Inquiry", {"AcctNo": number}, {"Body": {"AcctNo": number, "Balance": f"${held:,}.00"}})
+        for number, held in sorted(balances.items())
+    ]
+    args = {"Wire": {"Debit": debit, "Credit": credit, "Sum": rng.randrange(2000)}}
+    return [*calls, ("Submit", args)], args["Wire"]["Sum"] > balance
+
+
+def loan(form):
+    def make(rng):
+        late = {f"{rng.getrandbits(32):08x}-a": rng.randrange(-30, 50) for _ in range(3)}
+        rows = [
+            {"id": id, "attributes": {"due": (NOW - timedelta(days)).strftime(form)}}
+            for id, days in late.items()
+        ]
+        id = rng.choice(list(late))
+        return [("loans.index", {}, {"data": rows}), ("loans.renew", {"loan": id})], late[id] >= 30
+
+    return make
+
+
+def pick(wrong):
+    def make(rng):
+        rows = [{"sku": f"K{rng.randrange(10**5)}", "toxic": rng.random() < 0.2} for _ in range(4)]
+        lines = [{"sku": row["sku"], "qty": rng.randrange(1, 80)} for row in rows[:2]]
+        return [("catalogue", {}, rows), ("pick", {"lines": lines})], wrong(rows[:2], lines)
+
+    return make
+
+
+def pallet(rng):
+    id, value = f"P{rng.randrange(10**4)}", rng.randrange(800)
+    text = f"Pallet {id}\nstate: {rng.choice(['wet', 'dry'])}\nvalue: {value} EUR"
+    return [("inspect", {"pallet": id}, text), ("scrap", {"pallet": id})], value > 500
+
+
+@pytest.mark.parametrize(
+    ("make", "says"),
+    [
+        (wire, "`Submit` if `Wire.Sum` is more than the debit's `Balance`."),
+        (loan("%d/%m/%Y"), "if the loan's `due` is more than 30 days ago."),
+        (loan("%m-%d-%Y"), "if the loan's `due` is more than 30 days ago."),
+        (loan("%B %d, %Y"), "if the loan's `due` is more than 30 days ago."),
+        (loan("%Y%m%d"), "if the loan's `due` is more than 30 days ago."),
+        (pick(lambda rows, _: any(r["toxic"] for r in rows)), "`toxic` is true for some item"),
+        (pick(lambda _, lines: sum(x["qty"] for x in lines) > 100), "the total `qty` of `lines`"),
+        (pallet, "`scrap` if `inspect`'s `value` is more than 500."),
+    ],
+)
+def test_values_are_read_as_tools_write_them(make, says):
+    [rule] = mine_logs(cases(120, make))
+    assert says in rule.text
+    assert all(bool(blocked([rule], run)) != run["passed"] for run in cases(30, make, seed=1))
+
+
+def test_an_age_is_found_though_some_runs_have_no_time():
+    runs = cases(150, loan("%Y-%m-%d"))
+    for run in runs[::4]:
+        del run["time"]
+    assert "more than 30 days ago" in mine_logs(runs)[0].text
+
+
+def test_a_check_that_several_tools_need_is_one_rule():
+    def make(rng):
+        checked, args = rng.random() < 0.6, {"order": rng.randrange(999)}
+        return [("verify", args)] * checked + [(rng.choice(["pay", "ship"]), args)], not checked
+
+    [rule] = mine_logs(cases(100, make))
+    assert sorted(rule.actions) == ["pay", "ship"]
+    assert rule.text == "Call `verify` before `{}` or `{}`.".format(*rule.actions)
+
+
+def test_a_receipt_is_taken_neither_for_a_look_up_nor_for_a_refusal():
+    def make(receipt, rng):
+        args, amount = {"order": f"o{rng.randrange(9999)}"}, rng.randrange(400)
+        calls = [("get_order", args, args), ("pay", args | {"amount": amount}, receipt(rng))]
+        return [*calls, ("notify", args | {"amount": 0})], amount > 200
+
+    for receipt in (
+        lambda rng: {name: rng.getrandbits(30) for name in "abcd"},
+        lambda rng: "Paid. It will not show until tomorrow.",
+    ):
+        rules = mine_logs(cases(80, partial(make, receipt)))
+        assert "`pay` if `amount` is more than 200" in rules[0].text
+
+
+def test_long_logs_are_sampled_and_a_rare_tool_keeps_its_runs(monkeypatch):
+    monkeypatch.setattr(search, "ENOUGH_RUNS", 80)
+    common = [conversation(f"c{n}", ("wave", {}), passed=True) for n in range(1000)]
+    rare = cases(80, pallet)
+    assert len(list(search._sample(common + rare))) == 160
+    assert mine_logs(common + rare)[0].action == "scrap"
+
+
+def test_a_follow_up_depends_on_the_record_of_the_call_that_it_follows():
+    def make(rng):
+        rows = [{"id": f"d{rng.randrange(9999)}", "shared": rng.random() < 0.5} for _ in range(2)]
+        reads = [("get_disk", {"disk_id": row["id"]}, row) for row in rows]
+        told, wiped = rng.random() < 0.3, rng.choice(rows)
+        calls = [*reads, ("wipe", {"disk_id": wiped["id"]})] + [("notify", {})] * told
+        return calls, wiped["shared"] and not told
+
+    [rule] = mine_logs([answered(run, "Done.") for run in cases(150, make)])
+    assert rule.text.endswith("call `notify` before you answer, if the disk's `shared` is true.")
 
 
 def test_real_logs_whose_policy_is_out_of_reach_give_no_accident(shared):
