@@ -3,19 +3,20 @@
 import contextlib
 import doctest
 import io
+import json
 import re
 import tomllib
 from pathlib import Path
 
 from mpr import QuestionFile
 from mpr.config import load_config
-from mpr.conversations.readers.verdicts import read_verdicts
+from mpr.conversations.readers import read_schemas, read_verdicts
 from mpr.experiments.protocol import read_protocol
 from mpr.memory.rules.vocabulary import check_rule
 from mpr.memory.store.packs import read_pack
 from mpr.rule import Rule
 
-from .shell import Shell, commands
+from .shell import Shell, commands, parse_for_mpr
 
 
 class Reader:
@@ -42,10 +43,10 @@ class Reader:
             case "cel", "":
                 for line in block.text.splitlines():
                     check_rule(Rule(text="An example.", effect="forbid", when=line))
-            case "yaml" | "toml" | "csv", name:
-                path = Path(name or f"unnamed.{block.language}")
+            case "yaml" | "toml" | "csv" | "json" as language, name:
+                path = Path(name or f"unnamed.{language}")
                 path.write_text(block.text, encoding="utf-8")
-                {"yaml": _load_yaml, "toml": _load_toml, "csv": _load_csv}[block.language](path)
+                LOADERS[language](path)
             case _:
                 raise AssertionError("nothing covers such a block. See docs/architecture.md")
 
@@ -93,3 +94,15 @@ def _load_csv(path):
         assert QuestionFile(path).tasks()
     else:
         assert read_verdicts(path)
+
+
+def _load_json(path):
+    """Tools' schemas, or an MCP client's settings for the proxy."""
+    value = json.loads(path.read_text(encoding="utf-8"))
+    if isinstance(value, list):
+        read_schemas(path)
+    elif value.get("command") == "mpr":
+        parse_for_mpr(value["args"])
+
+
+LOADERS = {"yaml": _load_yaml, "toml": _load_toml, "csv": _load_csv, "json": _load_json}

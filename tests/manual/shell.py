@@ -66,7 +66,7 @@ class Shell:
         return None
 
     def _mpr(self, args):
-        given = _parse_for_mpr(args)
+        given = parse_for_mpr(args)
         if self._out_of_reach(args, given):
             self.only_parsed.append(args)
             self.unmade |= {str(given[name]) for name in ("out", "memory") if _absent(given, name)}
@@ -94,7 +94,7 @@ def _absent(given, name):
     return given.get(name) and not Path(given[name]).exists()
 
 
-def _parse_for_mpr(args):
+def parse_for_mpr(args):
     command, args = typer.main.get_command(app), list(args)
     while hasattr(command, "commands"):
         assert args[0] in command.commands, f"there is no command `{args[0]}`"

@@ -88,6 +88,7 @@ def test_its_links_lead_somewhere(page):
         ("text output", "Done.", "did not run"),
         ("python", "import mpr\nmpr.teach()", "teach"),
         ("yaml", "text: No.\neffect: forbid\nwhen: acton.repeats > 0", "acton"),
+        ("json", '{"command": "mpr", "args": ["proxy", "--rules", "r"]}', "--rules"),
         ("toml", "modle = 'local'", "modle"),
         ("cel", "size(done)", "true or false"),
     ],
