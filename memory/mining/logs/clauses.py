@@ -335,11 +335,8 @@ def _of_columns(
 
 
 def _absence(column: Column, columns: Columns) -> Iterator[Clause]:
-    if column.loop or column.present.all() or not column.guards:
+    if column.loop or column.present.all() or not (own := column.own_guards):
         return
-    if column.path.endswith(".sum()"):
-        return
-    own = 2 if column.guards[-1].endswith("null") else 1
     holder, there = column.guards[:-own], " && ".join(column.guards[-own:])
     seen = np.array([v is True for v in columns.read(" && ".join(holder) or "true", "").values])
     missing = "is left out" if column.is_argument else "is not set"

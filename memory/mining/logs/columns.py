@@ -8,6 +8,7 @@ import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property
@@ -16,6 +17,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from mpr.errors import InputError
 from mpr.memory.rules.call_facts import CallFacts
 from mpr.memory.rules.cel import Unknown, condition
 from mpr.memory.rules.lookups import name_parts
@@ -81,6 +83,8 @@ class Column:
     price: float = 0.0
     """How far-fetched it is, as a log of odds."""
     loop: Loop | None = None
+    own_guards: int = 0
+    """How many of the last guards test for itself, and not for what holds it."""
     is_argument: bool = False
     """It is a whole argument, and no part of one."""
 
@@ -171,10 +175,12 @@ class Columns:
     def read(
         self, path: str, name: str, guards: tuple[str, ...] = (), price: float = 0.0
     ) -> Column:
-        """The column of any expression."""
+        """The column of any expression. One that is too long for a condition has no values."""
         if path not in self._values:
-            found = map(condition(path).value, (call.facts.facts for call in self.calls))
-            self._values[path] = [None if isinstance(each, Unknown) else each for each in found]
+            self._values[path] = [None] * len(self.calls)
+            with suppress(InputError):
+                found = map(condition(path).value, (call.facts.facts for call in self.calls))
+                self._values[path] = [None if isinstance(v, Unknown) else v for v in found]
         return Column(path, name, "", guards, self._values[path], self.tasks, price)
 
     def apply(self, column: Column, expression: str, step: int = 1) -> list[Any]:
@@ -321,7 +327,10 @@ def _part(
     """A column that is reached through another, wherever the tests `there` hold."""
     column = replace(whole, path=path, name=name, field=field, values=values, is_argument=False)
     if whole.loop is None:
-        return replace(column, guards=whole.guards + there)
+        # Guards that the logs never need would only take a deep rule past the limit of its length.
+        needed = whole.path == "action.args" or column.present.sum() < whole.present.sum()
+        there = there if needed else ()
+        return replace(column, guards=whole.guards + there, own_guards=len(there))
     if column.present.all():
         return column
     test = whole.loop.test.replace("{}", " && ".join([*there, "{}"]))

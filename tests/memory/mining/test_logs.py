@@ -371,6 +371,21 @@ def test_values_are_read_as_tools_write_them(make, says):
     assert all(bool(blocked([rule], run)) != run["passed"] for run in cases(30, make, seed=1))
 
 
+def test_a_rule_on_deep_fields_with_long_names_fits_in_a_condition():
+    def make(rng):
+        id, facts = f"R{rng.randrange(10**5)}", [rng.random() < 0.6 for _ in range(2)]
+        record = {"reservation_identifier": id}
+        for name, value in zip("ab", facts, strict=True):
+            for level in range(4):
+                value = {f"{name}_{level}_{'long' * 10}": value}
+            record |= value
+        args = {"reservation_identifier": id}
+        return [("get_reservation", args, record), ("cancel", args)], all(facts)
+
+    [rule] = mine_logs(cases(100, make))
+    assert rule.when.count("== true") == 2
+
+
 def test_an_age_is_found_though_some_runs_have_no_time():
     runs = cases(150, loan("%Y-%m-%d"))
     for run in runs[::4]:
