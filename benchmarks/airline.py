@@ -29,7 +29,7 @@ from mpr.memory.learning.ledger import Ledger
 from mpr.memory.store.memory import RuleMemory
 
 # Other tasks are scored, so none need be held out.
-FROM_LOGS = ("--hold-out", "0", "--max-calls", "24", "--max-rules", "30")
+FROM_LOGS = ("--hold-out", "0", "--max-calls", "26", "--max-rules", "30")
 
 
 def prepare(logs: Path, work: Path) -> None:
@@ -53,8 +53,8 @@ def learn(logs: Path, work: Path, arm: str, flags: list[str]) -> int:
     """Repeating it resumes the run."""
     given = {
         "policy": ("--policy", work / "policy.md", "--schemas", work / "schemas.json"),
-        "unjudged": (work / "unjudged.jsonl", *FROM_LOGS, "--max-false-blocks", "0.03"),
-        "judged": (logs / "train.jsonl", *FROM_LOGS, "--max-false-blocks", "0.02"),
+        "unjudged": (work / "unjudged.jsonl", *FROM_LOGS),
+        "judged": (logs / "train.jsonl", *FROM_LOGS),
     }[arm]
     where = ("--memory", work / arm, "--out", work / f"{arm}-run", "--workers", "24")
     command = [sys.executable, "-m", "mpr", "learn", *map(str, (*given, *where)), *flags]

@@ -15,6 +15,7 @@ from mpr.memory.learning.calls.distil import (
     Answer,
     Distiller,
     Draft,
+    Drafts,
     Review,
     Task,
     disputed_calls,
@@ -72,19 +73,33 @@ def survey(state: LearningState, context: LearningContext) -> LearningState:
 
 
 def policy(state: LearningState, context: LearningContext) -> LearningState:
-    """Rules from the policy alone. They come first, so that only what they miss need be read."""
-    distiller = _distiller(state, context)
+    """Rules from the policy alone. They come first, so that only what they miss need be read.
+
+    A model may skip a section or stop halfway, so it is then shown what no rule quotes.
+    """
     task: Task = "sentence" if context.sentence else "policy"
 
-    def prompt(part: str, room: int) -> Prompt:
-        return distiller.prompt(task, distiller.acting, (), room, policy=part)
+    def ask(what: str, drafts: Drafts, parts: dict[str, Json]) -> Drafts:
+        distiller = _distiller({**state, "drafts": drafts}, context)
 
-    def read(part: str, reply: str, shown: list[str]) -> Answer:
-        return distiller.read(reply, task)
+        def prompt(part: str, room: int) -> Prompt:
+            return distiller.prompt(task, distiller.acting, (), room, policy=part, **parts[part])
+
+        def read(part: str, reply: str, shown: list[str]) -> Answer:
+            return distiller.read(reply, task)
+
+        return with_answers(drafts, context.asker.each(what, "distiller", [*parts], prompt, read))
 
     parts = parts_of(context.policy)[: _calls_left(state, context)]
-    answers = context.asker.each("Reading the policy", "distiller", parts, prompt, read)
-    return {"drafts": with_answers(state["drafts"], answers), "calls": state["calls"] + len(parts)}
+    drafts = ask("Reading the policy", state["drafts"], {part: {} for part in parts})
+    passages = [rule.passage for rule in rules_in(drafts).values()]
+    left = {part: uncovered(part, passages) for part in parts if not context.sentence}
+    spare = (_calls_left(state, context) - len(parts)) // 3
+    if again := sorted(filter(left.get, left), key=lambda part: -len(left[part]))[:spare]:
+        asked: dict[str, Json] = {part: {"left": left[part]} for part in again}
+        asked[again[0]]["problems"] = [each["text"] for each in drafts["problems"]]
+        drafts = ask("Reading what no rule covers", {**drafts, "problems": []}, asked)
+    return {"drafts": drafts, "calls": state["calls"] + len(parts) + len(again)}
 
 
 def judge(state: LearningState, context: LearningContext) -> LearningState:
@@ -154,7 +169,7 @@ def miner(state: LearningState, context: LearningContext) -> LearningState:
 
     def mine(trails: Iterable[CallTrail]) -> list[Json]:
         conversations = [corpus.conversations[trail.episode] for trail in trails]
-        rules = mine_logs(conversations, state["tools"], context.history(state).max_false_blocks)
+        rules = mine_logs(conversations, state["tools"], context.options.max_false_blocks)
         return [rule.model_dump() for rule in rules]
 
     if context.sentence or not corpus.trails:

@@ -139,7 +139,7 @@ class Distiller:
         absent = [n for n in ("now", "context") if sample and not _any_has(sample, n)]
         names = [name for name in dict.fromkeys([*tools, *corpus.tools]) if name != REPLY][:80]
         width = max(room // (3 * max(1, len(names))), 150)
-        defaults = dict.fromkeys(("tested", "problems", "lessons", "own", "local"), ())
+        defaults = dict.fromkeys(("tested", "problems", "lessons", "left", "own", "local"), ())
         values = {"policy": self.policy, **defaults, **values}
         return fill(
             "distiller",
@@ -293,6 +293,8 @@ class Review:
         for problem in self.drafts["problems"]:
             cases[problem["tool"] or self._catch_all] += 1
         due = sorted((tool for tool in cases if cases[tool]), key=lambda tool: -cases[tool])
+        if not self.history.runs:
+            return [due] if due else []
         rare = [tool for tool in due if cases[tool] < OWN_GROUP]
         own = [[tool] for tool in due if tool not in rare]
         return own + [rare[start : start + 8] for start in range(0, len(rare), 8)]

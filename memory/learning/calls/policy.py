@@ -41,7 +41,7 @@ def _sentences(policy: str) -> Iterator[tuple[str, int, int]]:
     end = 0
     for text in _SENTENCE_END.split(re.sub(r"(?m)^#.*", "\\g<0>\n", policy)):
         start, end = end, end + len(_letters(text))
-        line = " ".join(text.split()).lstrip("-*+ ")
+        line = " ".join(text.replace("**", "").split()).lstrip("-*+ ")
         says_something = len(line.split()) > 4 or line.endswith((".", "!", "。"))
         if says_something and end - start > 3 and not line.startswith("#") and line[-1] != ":":
             yield line, start, end
