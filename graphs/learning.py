@@ -28,7 +28,7 @@ class LearningInput(TypedDict, total=False):
     sentence: Annotated[str, Field(description="One rule of your own, in words.")]
     schemas: Annotated[list[dict[str, Any]], Field(description="The tools' JSON schemas.")]
     max_false_blocks: Annotated[
-        float, Field(description="The share of passed runs to stop at most.")
+        float, Field(description="The share of passed conversations to stop at most.")
     ]
     max_calls: Annotated[int, Field(description="Cap on model calls.")]
 

@@ -47,6 +47,8 @@ FEW = 5
 """With fewer conversations than this, no test can tell much."""
 MINED_FROM = 200
 """The miner charges a rule for its own search. The gate still takes it for one of this many."""
+CHARS_A_TASK = 150
+"""A long condition can be fitted to one case, so it must catch a further task for each of these."""
 _SHUFFLES = 1000
 _LOOK_UP = re.compile(r"! ?(has\((action\.about\.\w+)\))")
 _NEGATION = re.compile(
@@ -129,12 +131,23 @@ class History:
         most = max(min(FEW - 1, own.unjudged / 2), using[None] / 2, 1)
         if own.unjudged_stopped > most and own.failed_tasks < FEW:
             return f"Back-test: {summary(own)}, which is most of those that use its tool."
+        if not mined and (needed := self._tasks_needed(rule)) > own.failed_tasks > 0:
+            return (
+                f"Back-test: {summary(own)}, but a condition of {len(rule.when or '')} characters "
+                f"must stop failures of {needed} different tasks. Shorten it."
+            )
         if not outweighs(gain):
             return f"Back-test: beyond the other rules, {summary(gain)}, which is not worth it."
         if tried is not None and chance(gain) * tried > LUCKY_RULES:
             beyond = "" if gain.failed_stopped == own.failed_stopped else "beyond the other rules, "
             return f"Back-test: {beyond}{summary(gain)}, which could be chance."
         return self._over_limit([*others, rule], mined) if gain.passed_stopped else None
+
+    def _tasks_needed(self, rule: Rule) -> int:
+        if self._growing or (isinstance(rule, Proposal) and rule.passage):
+            return 0
+        failing = {run.task for run in self.runs.values() if run.passed is False}
+        return min(1 + len(rule.when or "") // CHARS_A_TASK, len(failing))
 
     def _over_limit(self, rules: Sequence[Rule], mined: bool) -> str | None:
         unjudged = {id for rule in rules for id in self.test(rule).stopped_unjudged("")}
@@ -238,7 +251,7 @@ class Gate:
             return None
         if twin := self._twin(rule, same_as):
             origin = tuple(dict.fromkeys([*twin.origin, *self._episodes]))
-            reason = "It was proposed again from another episode."
+            reason = "It was proposed again from another failure."
             is_full = self.history is not None and len(twin.origin) >= 20
             if origin == twin.origin or is_full or self._is_a_persons(twin):
                 self.ledger.note(twin.id, rule.text, "merged", "The memory has this rule already.")

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from typing_extensions import TypedDict
 
-from mpr.conversations.model import Tool
+from mpr.conversations.model import REPLY, Tool
 from mpr.errors import InputError
 from mpr.memory.learning.backtest import BlockedCall, Reading, Standing, TestedRule
 from mpr.memory.learning.calls.corpus import Corpus
@@ -167,10 +167,12 @@ class LearningContext:
     def named_tools(self) -> list[str] | None:
         if (pattern := self.options.tools) is None:
             return None
-        if named := [name for name in self.corpus.tools if pattern.search(name)]:
+        named = [name for name in self.corpus.tools if pattern.search(name)]
+        if named or pattern.fullmatch(REPLY):
             return named
+        flag = "--action" if self.sentence else "--tools"
         known = one_line(", ".join(self.corpus.tools), 600) or "none"
-        raise InputError(f"--tools matches no tool. They are: {known}.")
+        raise InputError(f"{flag} matches no tool. They are: {known}.")
 
     @property
     def committed(self) -> Json | None:

@@ -8,9 +8,9 @@ from typing import cast
 
 from typing_extensions import TypedDict
 
-from mpr.conversations.model import Tool
+from mpr.conversations.model import searched
 from mpr.memory.learning.backtest import Backtest, CallTrail, Standing, worst_first
-from mpr.memory.learning.calls.corpus import in_turn
+from mpr.memory.learning.calls.corpus import in_turn, without_examples
 from mpr.memory.learning.calls.distil import (
     Answer,
     Distiller,
@@ -47,9 +47,13 @@ READING = 0.55
 MAX_ADVICE = 3
 """Besides a policy's. Advice cannot be back-tested, and it takes room in the agent's prompt."""
 BLOCKS_KEPT = 5
+RULES_ROOM = 6000
+"""About how many characters of a prompt the rules so far take."""
 
 
 class Estimate(TypedDict):
+    calls: int
+    """Tool calls in the conversations."""
     failed: int
     passed: int
     unjudged: int
@@ -192,29 +196,37 @@ def gate(state: LearningState, context: LearningContext) -> LearningState:
             context.journal.add_commit(COMMIT, saved)
     context.memory.write(Commit.from_json(saved).revisions)
     if context.schemas:
-        context.memory.remember_tools(_to_remember(context))
+        context.memory.remember_tools(without_examples(context.corpus.tools))
     if context.journal:
         context.journal.append({"type": "end", "stop": ""})
     return {"report": cast(Learned, saved["report"])}
 
 
 def estimate(context: LearningContext, with_model: bool) -> Estimate:
-    """How many calls it takes depends on the replies, so the upper bound is the cap."""
-    verdicts = Counter(trail.passed for trail in context.corpus.trails.values())
-    unread = verdicts[False] + verdicts[None]
-    parts = len(parts_of(context.policy))
-    least = _needs_survey(context) + (parts or bool(unread)) if with_model else 0
-    groups = len(context.named_tools or context.corpus.tools) + 1
+    """How many calls it takes depends on the replies, so it gives the least and the most."""
+    corpus, options = context.corpus, context.options
+    verdicts = Counter(trail.passed for trail in corpus.trails.values())
+    unread, parts = verdicts[False] + verdicts[None], len(parts_of(context.policy))
+    least = _needs_survey(context) + (parts or bool(unread))
     reading = min(_reading_calls(context), ceil(unread / 4))
-    writing = groups * (context.options.repairs + 1) if parts or unread else 0
-    most = min(context.options.max_calls, least + reading + writing) if with_model else 0
+    writing = options.repairs if parts else 0
+    if corpus.trails and (parts or unread):
+        writing = (len(context.named_tools or corpus.tools) + 1) * (options.repairs + 1)
+    most = min(options.max_calls, least + parts + reading + writing) if with_model else 0
+    distiller = Distiller(corpus, context.policy, list(corpus.tools))
+    bare = distiller.prompt("policy", distiller.acting, (), ROOMS[0]).messages if most else []
+    # Beside the instructions and the tools, a prompt holds the rules so far, and conversations.
+    texts = (searched(event) for c in corpus.conversations.values() for event in c["events"])
+    more = min(ROOMS[0], RULES_ROOM + 2 * sum(map(len, texts)))
+    each = sum(estimate_tokens(message["content"]) for message in bare) + more // 3
     return Estimate(
+        calls=sum(len(trail.scenes) for trail in corpus.trails.values()),
         failed=verdicts[False],
         passed=verdicts[True],
         unjudged=verdicts[None],
-        min_calls=least,
+        min_calls=min(least, most),
         max_calls=most,
-        max_input_tokens=most * (ROOMS[0] // 3 + estimate_tokens(context.policy)),
+        max_input_tokens=most * each,
     )
 
 
@@ -254,14 +266,6 @@ def _review(state: LearningState, context: LearningContext) -> Review:
         history = History(list, context.snapshot)
     first = state["reviews"] == 0 and bool(history.runs)
     return Review(_distiller(state, context), state["drafts"], history, state["findings"], first)
-
-
-def _to_remember(context: LearningContext) -> dict[str, Tool]:
-    """An example result may be a customer's, and a memory holds no customer's data."""
-    tools = {name: tool.copy() for name, tool in context.corpus.tools.items()}
-    for tool in tools.values():
-        tool.pop("example", None)
-    return tools
 
 
 def _decide(
@@ -351,6 +355,8 @@ def _why_none(
         return "The fields of the tools' results are not known."
     if context.sentence or not context.corpus.trails:
         return "The model found nothing in it that the facts of a call can check."
+    if not counts["failed"] + counts["passed"]:
+        return "The model gave no verdict that it was sure of, or none that could be read."
     if not counts["failed"]:
         return "No conversation failed."
     if not context.chats:

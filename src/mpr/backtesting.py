@@ -1,6 +1,6 @@
 """`mpr.backtest`: what rules would have done on logs, or on the turns that were recorded."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,6 @@ from mpr.conversations.readers import Logs, Source, read_logs, read_schemas
 from mpr.conversations.store import ConversationStore, store_for
 from mpr.errors import InputError
 from mpr.memory.learning.backtest import Backtest, BlockedCall, Reading, Standing, TestedRule
-from mpr.memory.learning.backtest import backtest as run_backtest
 from mpr.memory.learning.ledger import Ledger
 from mpr.memory.rules.conditions import STOPPING
 from mpr.memory.rules.examples import broken_examples
@@ -37,6 +36,8 @@ class Tested(Reading):
     broken_examples: list[str]
     invalid: list[str]
     """What is wrong with each rule that names a tool or an argument that does not exist."""
+    names_checked: bool
+    """False if no schema and no log says which tools there are."""
     never_called: list[str]
     """The tools that rules name and the logs never call."""
 
@@ -67,11 +68,11 @@ def backtest(
         rules = Ledger(snapshot).stopping
         tested = Backtest({rule.id: rule for rule in rules}, snapshot.marks)
     tools, read = known_tools(store, schemas), None
+    described: dict[str, Tool] = {}
     if logs is not None:
         options = {"verdicts": verdicts, "score": score, "redact": redact, "failed": failed}
-        read = open_logs(logs, store, schemas, **options)
-        for conversation in read:
-            tested.add(conversation)
+        described = _add_all(tested, read := open_logs(logs, store, schemas, **options))
+    vocabulary = _vocabulary(tools, described, tested.tried)
     named = {name for rule in rules for name in rule.actions}
     return Tested(
         conversations=len(tested.runs),
@@ -83,22 +84,31 @@ def backtest(
         cannot_tell=[each for doubts in tested.cannot_tell.values() for each in doubts],
         examples=sum(len(rule.blocks) + len(rule.allows) for rule in rules),
         broken_examples=[f"{rule.id}: {each}" for rule in rules for each in broken_examples(rule)],
-        invalid=_invalid(rules, tools, tested.tried),
+        invalid=list(_invalid(rules, vocabulary)),
+        names_checked=vocabulary is not None,
         never_called=sorted(named - tested.tried.keys()) if tested.runs else [],
         **reading_of(read),
     )
 
 
-def retest(memory: RuleMemory, rule: StoredRule, logs: Source | None = None) -> Record | None:
-    """A rule's record on logs, or else on a sample of the recorded turns, if there are any."""
-    conversations: Iterable[Conversation] = ()
+def retest(
+    memory: RuleMemory,
+    rule: StoredRule,
+    logs: Source | None = None,
+    schemas: Schemas | None = None,
+    **options: Any,
+) -> Record | None:
+    """A rule's record on logs, or else on a sample of the recorded turns, if there are any.
+
+    The `options` are those of `read_logs`. A name that the logs show to be misspelt is refused.
+    """
+    tested = Backtest({rule.id: rule}, memory.snapshot().marks)
     if logs is not None:
-        conversations = open_logs(logs, memory)
+        described = _add_all(tested, read := open_logs(logs, memory, schemas, **options))
+        reading_of(read)
+        check_rule(rule, _vocabulary(known_tools(memory, schemas), described, tested.tried))
     elif (store := store_of(memory)) and store.exists:
-        conversations = store.sample(memory.namespace, rule.actions)
-    tested = run_backtest([rule], conversations, memory.snapshot().marks)
-    if isinstance(conversations, Logs):
-        reading_of(conversations)
+        _add_all(tested, store.sample(memory.namespace, rule.actions))
     return tested.record(rule.id) if tested.runs and tested.rules else None
 
 
@@ -147,16 +157,30 @@ def _tools_in(schemas: Schemas) -> dict[str, Tool]:
     return tools_of(schemas)
 
 
-def _invalid(
-    rules: Iterable[StoredRule], tools: Mapping[str, Tool], called: Iterable[str]
-) -> list[str]:
-    # A tool that the logs call exists, though nothing may describe it.
+def _add_all(tested: Backtest, conversations: Iterable[Conversation]) -> dict[str, Tool]:
+    """It returns the tools that they describe. Where two differ, any argument fits."""
+    tools: dict[str, Tool] = {}
+    for conversation in conversations:
+        tested.add(conversation)
+        for name, tool in conversation.get("tools", {}).items():
+            if tools.setdefault(name, tool)["parameters"] != tool["parameters"]:
+                tools[name] = Tool(description="", parameters={})
+    return tools
+
+
+def _vocabulary(
+    known: Mapping[str, Tool], described: Mapping[str, Tool], called: Iterable[str]
+) -> Vocabulary | None:
+    """A tool that the logs call exists, though nothing may describe it. Logs alone may not show
+    every tool, so by them a tool's name is refused only if it looks like a slip."""
     others = {name: Tool(description="", parameters={}) for name in called if name != REPLY}
-    vocabulary = Vocabulary.of_tools({**others, **tools}) if tools else None
-    problems = []
+    tools = {**others, **described, **known}
+    return Vocabulary.of_tools(tools, complete=bool(known)) if tools else None
+
+
+def _invalid(rules: Iterable[StoredRule], vocabulary: Vocabulary | None) -> Iterator[str]:
     for rule in rules:
         try:
             check_rule(rule, vocabulary)
         except InputError as error:
-            problems.append(f"{rule.id}: {error}")
-    return problems
+            yield f"{rule.id}: {error}"

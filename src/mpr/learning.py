@@ -234,6 +234,8 @@ class Verdicts(Reading):
 
     conversations: int
     calls: int
+    verdicts: int
+    """Those that came with the logs."""
     earlier: int
     """Conversations that the file had already."""
     passed: int
@@ -279,12 +281,11 @@ def judge_into(
         raise InputError("--max-calls (max_calls= in Python) must be at least 1.")
     out, policy = out.expanduser(), given.read_policy()
     done, read = _ids_in(out), cast(Logs, given.conversations(memory))
-    earlier = calls = 0
+    earlier = 0
 
     def is_new(conversation: Conversation) -> bool:
-        nonlocal earlier, calls
+        nonlocal earlier
         earlier += conversation["id"] in done
-        calls += sum(event["type"] == "call" for event in conversation["events"])
         return conversation["id"] not in done
 
     corpus = Corpus(filter(is_new, read))
@@ -307,7 +308,8 @@ def judge_into(
     reached = len(judgements) if asker.chats else sum(map(len, batches))
     return Verdicts(
         conversations=read.count,
-        calls=calls,
+        calls=read.calls,
+        verdicts=read.verdicts,
         earlier=earlier,
         passed=sum(used.values()),
         failed=len(used) - sum(used.values()),

@@ -1,6 +1,7 @@
 """The conversations to learn from: which are held out, which are alike, and their tools."""
 
 import heapq
+import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
@@ -14,6 +15,7 @@ from mpr.memory.learning.backtest import CallTrail
 from mpr.memory.learning.particulars import COMMON_TO, quoted_data
 from mpr.memory.rules.call_facts import CallFacts, calls_of
 from mpr.memory.rules.vocabulary import Vocabulary
+from mpr.records import Json
 from mpr.rule import digest
 from mpr.text import words_of
 
@@ -23,6 +25,9 @@ MIN_TASKS = 10
 """With fewer, none can be held out."""
 SAMPLED = 100
 """Calls of each tool from which the shapes of its data are drawn."""
+
+_FIELD = re.compile(r"(?!.*\d{3})[^\W\d][\w-]*")
+_JSON_TYPES = {str: "string", bool: "boolean", int: "number", float: "number"}
 
 T = TypeVar("T")
 
@@ -210,6 +215,26 @@ class Corpus:
         earlier = calls_in(self.conversations[trail.episode]["events"][: call.index])
         times = sum((each["name"], each["args"], each["status"]) == made for each in earlier)
         return digest([trail.task, made, times])
+
+
+def without_examples(tools: Mapping[str, Tool]) -> dict[str, Tool]:
+    """An example result may be a customer's, so a memory keeps only the names of its fields."""
+    kept = {name: tool.copy() for name, tool in tools.items()}
+    for tool in kept.values():
+        if "example" in tool:
+            tool.setdefault("returns", _schema_of(tool.pop("example")))
+    return kept
+
+
+def _schema_of(value: Any) -> Json:
+    if isinstance(value, list):
+        return {"type": "array", "items": _schema_of(value[0])} if value else {"type": "array"}
+    if not isinstance(value, dict):
+        return {"type": _JSON_TYPES[type(value)]} if type(value) in _JSON_TYPES else {}
+    # Keys that are ids or dates are data too.
+    if keyed := [each for key, each in value.items() if not _FIELD.fullmatch(key)]:
+        return {"type": "object", "additionalProperties": _schema_of(keyed[0])}
+    return {"type": "object", "properties": {key: _schema_of(v) for key, v in value.items()}}
 
 
 def texts_by(speaker: str, conversation: Conversation) -> list[str]:

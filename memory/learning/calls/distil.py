@@ -29,7 +29,7 @@ from mpr.memory.learning.calls.transcripts import (
     known,
     steps_of,
 )
-from mpr.memory.learning.gate import History, summary
+from mpr.memory.learning.gate import CHARS_A_TASK, History, summary
 from mpr.memory.rules.call_facts import CallFacts, calls_of
 from mpr.memory.rules.cel import condition
 from mpr.memory.rules.conditions import blocks, concerns
@@ -154,6 +154,7 @@ class Distiller:
             stored=[_line(rule, rule.id if self.live else None) for rule in self.stored],
             drafts={name: _line(rule, name) for name, rule in self.drafts.items()},
             max_rules=self.max_rules,
+            chars_a_task=CHARS_A_TASK,
             **values,
         )
 

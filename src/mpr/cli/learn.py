@@ -10,15 +10,15 @@ from typer import Argument, Option, Typer
 from mpr.cli import options as o
 from mpr.cli.output import note, print_json, say
 from mpr.cli.reports import (
-    Schemas,
     counted,
     note_problems,
     progress_bar,
+    remember_logs,
     remember_shown,
     say_agreement,
     say_learned,
 )
-from mpr.cli.rule_options import Conversations, open_memory
+from mpr.cli.rule_options import Conversations, Schemas, open_memory
 from mpr.errors import InputError
 
 if TYPE_CHECKING:
@@ -99,15 +99,18 @@ def learn(
     with progress_bar() as progress:
         learned = run(replace(context, progress=progress, workers=config.workers or 8), out)
     remember_shown(store, [store.get(rule["id"]) for rule in learned["rules"]])
+    remember_logs(store, logs, verdicts, score)
+    store.close()  # It waits until a server has the schemas.
     if json:
         print_json(learned)
         return
     say_learned(learned, with_uncovered=policy is not None)
     where = _flags(memory=memory, namespace=namespace)
+    judged = _flags(verdicts=verdicts and str(verdicts), score=score)
     if ids := [rule["id"] for rule in learned["rules"] if not rule["approved"]]:
         say("\nNone of these rules is enforced until you approve it:")
         tried = shlex.join(each for each in logs or () if "://" not in each)
-        say("  " + " ".join(filter(None, ["mpr rules test", tried, where])))
+        say("  " + " ".join(filter(None, ["mpr rules test", tried, judged, where])))
         say(f"  mpr rules approve {' '.join(ids)} {where}".rstrip())
 
 
@@ -135,6 +138,7 @@ def judge(
     """Have a model say which conversations passed, in a CSV file that you can correct."""
     flags = dict(locals())
     from mpr.config import load_config, models_from
+    from mpr.conversations.readers import summary_of
     from mpr.learning import Input, judge_into, open_chats, writers
     from mpr.memory.learning.calls.prompting import Asker
 
@@ -154,8 +158,7 @@ def judge(
     if json:
         print_json(judged)
         return
-    read = counted(judged["conversations"], "conversation")
-    say(f"Read {read}, with {counted(judged['calls'], 'call')}.")
+    say(summary_of(judged["conversations"], judged["calls"], judged["verdicts"]))
     if judged["earlier"]:
         say(f"{out} has {judged['earlier']:,} of them already.")
     if dry_run:
@@ -183,10 +186,11 @@ def _flags(**values: str | None) -> str:
 
 
 def _say_estimate(estimate: "Estimate") -> None:
-    say(
-        f"Conversations: {estimate['failed']:,} failed, {estimate['passed']:,} passed and "
-        f"{estimate['unjudged']:,} with no verdict."
-    )
+    from mpr.conversations.readers import summary_of
+
+    verdicts = estimate["failed"] + estimate["passed"]
+    if count := verdicts + estimate["unjudged"]:
+        say(summary_of(count, estimate["calls"], verdicts))
     if not estimate["max_calls"]:
         say("It would make no model call, and only mine.")
         return

@@ -1,13 +1,11 @@
-"""How the commands print what was learned and tested, and note which rules a person has seen."""
+"""How the commands print what was learned and tested, and what they note for later commands."""
 
 import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
-
-from typer import Option
+from typing import TYPE_CHECKING, Any
 
 from mpr.cli.output import err, note, say
 from mpr.text import one_line
@@ -20,10 +18,6 @@ if TYPE_CHECKING:
     from mpr.memory.store.memory import RuleMemory
     from mpr.nodes.learning.context import Learned
     from mpr.rule import Rule, StoredRule
-
-Schemas = Annotated[
-    Path | None, Option(help="A JSON list of the tools, in OpenAI's, Anthropic's or MCP's form.")
-]
 
 PROBLEMS_SHOWN = 10
 BLOCKS_SHOWN = 3
@@ -52,19 +46,29 @@ def progress_bar() -> Iterator["Progress"]:
 
 def remember_shown(memory: "RuleMemory", rules: Iterable["StoredRule"]) -> None:
     """So that `approve` can refuse a rule that has changed since. Without it, that asks more."""
-    from mpr.files import write_whole
-
-    shown = last_shown(memory) | {rule.id: wording(rule) for rule in rules}
-    with suppress(OSError):
-        write_whole(_shown_file(memory), json.dumps(shown).encode(), parents=True)
+    _write_note(memory, "shown", last_shown(memory) | {rule.id: wording(rule) for rule in rules})
 
 
 def last_shown(memory: "RuleMemory") -> dict[str, str]:
     """The `wording` of each rule, as a command last printed it for this user."""
-    try:
-        return dict(json.loads(_shown_file(memory).read_bytes()))
-    except (OSError, ValueError):
-        return {}
+    return _read_note(memory, "shown")
+
+
+def remember_logs(
+    memory: "RuleMemory", logs: Sequence[str] | None, verdicts: Path | None, score: str | None
+) -> None:
+    """So that `edit` can test a rule again on the files that it was learned from."""
+    paths = [Path(each).expanduser() for each in logs or ()]
+    if paths and all(path.is_file() or path.is_dir() for path in paths):
+        judged = {"verdicts": verdicts and str(verdicts.expanduser().resolve()), "score": score}
+        _write_note(memory, "logs", {"logs": [str(path.resolve()) for path in paths], **judged})
+
+
+def last_logs(memory: "RuleMemory") -> dict[str, Any]:
+    """What this user last learned from, as keywords of `retest`, if the files are still there."""
+    given = _read_note(memory, "logs")
+    files = filter(None, [*given.get("logs", ()), given.get("verdicts")])
+    return given if all(Path(each).exists() for each in files) else {}
 
 
 def wording(rule: "Rule") -> str:
@@ -73,13 +77,27 @@ def wording(rule: "Rule") -> str:
     return digest([rule.text, rule.effect, rule.action, rule.when])[:16]
 
 
-def _shown_file(memory: "RuleMemory") -> Path:
+def _read_note(memory: "RuleMemory", kind: str) -> dict[str, Any]:
+    try:
+        return dict(json.loads(_note_file(memory, kind).read_bytes()))
+    except (OSError, ValueError):
+        return {}
+
+
+def _write_note(memory: "RuleMemory", kind: str, values: dict[str, Any]) -> None:
+    from mpr.files import write_whole
+
+    with suppress(OSError):
+        write_whole(_note_file(memory, kind), json.dumps(values).encode(), parents=True)
+
+
+def _note_file(memory: "RuleMemory", kind: str) -> Path:
     from mpr.config import cache_dir
     from mpr.rule import digest
 
     place = str(memory.location)
     place = place if "://" in place else str(Path(place).expanduser().resolve())
-    return cache_dir() / "shown" / f"{digest([place, memory.namespace])[:24]}.json"
+    return cache_dir() / kind / f"{digest([place, memory.namespace])[:24]}.json"
 
 
 def note_problems(reading: "Reading") -> None:
@@ -180,12 +198,11 @@ def counted(count: int, noun: str) -> str:
 
 
 def _say_read(conversations: int, calls: int, counts: "Standing") -> None:
-    judged = f", of which {counts['model_judged']:,} model-judged" if counts["model_judged"] else ""
-    verdicts = counted(counts["failed"] + counts["passed"], "verdict")
-    say(
-        f"Read {counted(conversations, 'conversation')}, with {counted(calls, 'call')} and "
-        f"{verdicts}{judged}."
-    )
+    from mpr.conversations.readers import summary_of
+
+    line = summary_of(conversations, calls, counts["failed"] + counts["passed"])
+    by_model = counts["model_judged"]
+    say(f"{line} Model-judged: {by_model:,}." if by_model else line)
 
 
 def _say_rule(rule: "TestedRule") -> None:

@@ -1,6 +1,7 @@
 """What the `mpr rules` commands share: their flags, opening a memory, and a rule in one line."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -23,6 +24,10 @@ Conversations = Annotated[
 ]
 Env = Annotated[str | None, typer.Option(help="Check names against this environment.")]
 Data = Annotated[str | None, typer.Option(help="The environment's data.")]
+Schemas = Annotated[
+    Path | None,
+    typer.Option(help="A JSON list of the tools, in OpenAI's, Anthropic's or MCP's form."),
+]
 Id = Annotated[str, typer.Argument(help="A rule's id, or its first characters.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 By = Annotated[str | None, typer.Option(help="Who decides. Default: your login name.")]
@@ -68,6 +73,26 @@ def vocabulary_of(
 
     folder = load_config({"data": data}).data
     return vocabulary_for(env, str(folder) if folder else None)
+
+
+def names_for(
+    store: "RuleMemory", schemas: Path | None, game: "Vocabulary | None"
+) -> "Vocabulary | None":
+    """An environment's names, or else those of the tools that are given or remembered."""
+    from mpr.backtesting import known_tools
+    from mpr.memory.rules.vocabulary import Vocabulary
+
+    tools = {} if game else known_tools(store, schemas)
+    return Vocabulary.of_tools(tools) if tools else game
+
+
+def remember_schemas(store: "RuleMemory", schemas: Path | None) -> None:
+    from mpr.conversations.readers import read_schemas
+    from mpr.memory.learning.calls.corpus import without_examples
+
+    if schemas is not None:
+        store.remember_tools(without_examples(read_schemas(schemas)))
+        store.close()  # It waits until a server has them.
 
 
 def logic(rule: "StoredRule") -> str:

@@ -15,9 +15,12 @@ from mpr.cli.rule_options import (
     Json,
     Memory,
     Namespace,
+    Schemas,
     count_rules,
     logic,
+    names_for,
     open_memory,
+    remember_schemas,
     vocabulary_of,
 )
 from mpr.errors import InputError
@@ -57,6 +60,7 @@ def import_pack(
         bool, typer.Option("--sync", help="Also revise and retire this pack's earlier rules.")
     ] = False,
     dry_run: DryRun = False,
+    schemas: Schemas = None,
     by: By = None,
     memory: Memory = None,
     namespace: Namespace = None,
@@ -73,6 +77,8 @@ def import_pack(
     store = open_memory(memory, namespace, create=True, conversations=conversations)
     pack = read_pack(file)
     vocabulary = vocabulary_of(env, data, pack.rules)
+    if schemas is not None:
+        vocabulary = names_for(store, schemas, vocabulary)
     if sync:
         changes = store.sync_pack(
             pack, enforce=enforce, vocabulary=vocabulary, dry_run=dry_run, by=by
@@ -88,6 +94,8 @@ def import_pack(
         enforced = sum(rule.status == "enforced" for rule in added) + len(result.enforced)
         say(f"Added {count_rules(len(added))}, enforced {enforced}, left {len(result.kept)} as is.")
         _warn(result.outdated, f"differs from {pack.name}. To follow the pack, repeat with --sync")
+    if not dry_run:
+        remember_schemas(store, schemas)
     if not enforce and any(rule.executable and rule.status == "advisory" for rule in added):
         say("They only advise. To enforce them, repeat with --enforce or use `mpr rules approve`.")
 

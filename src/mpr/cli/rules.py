@@ -12,7 +12,8 @@ from mpr.cli import rule_packs
 from mpr.cli.output import note, print_json, print_table, say
 from mpr.cli.reports import (
     BLOCKS_SHOWN,
-    Schemas,
+    counted,
+    last_logs,
     last_shown,
     note_problems,
     remember_shown,
@@ -29,9 +30,12 @@ from mpr.cli.rule_options import (
     Json,
     Memory,
     Namespace,
+    Schemas,
     count_rules,
     logic,
+    names_for,
     open_memory,
+    remember_schemas,
     vocabulary_of,
 )
 from mpr.errors import InputError
@@ -49,6 +53,8 @@ Logs = Annotated[
     list[str] | None, typer.Option(help="Test it on these logs. Default: the recorded turns.")
 ]
 Yes = Annotated[bool, typer.Option("--yes", help="Confirm a rule that bans a whole tool.")]
+_IN_SCHEMAS = ("action", "tool", "argument")
+_UNCHECKED = "The tools are not known here, so no name was checked. Give them with --schemas."
 
 
 @app.command("list")
@@ -66,9 +72,7 @@ def list_rules(
     if as_json:
         print_json([_as_json(rule) for rule in rules])
     elif not rules:
-        say(
-            "No rules. `mpr learn` and `mpr train` learn some, and `mpr rules add` states your own."
-        )
+        say("No rules. `mpr learn` learns some, and `mpr rules add` states your own.")
     else:
         rows = ((r.id, r.status, r.source, _evidence(r), f"{r.text}\n{logic(r)}") for r in rules)
         print_table("", ("id", "status", "source", "evidence", "rule"), rows)
@@ -79,7 +83,7 @@ def _evidence(rule: "StoredRule") -> str:
         by = "\n(model-judged)" if record.model_judged else ""
         return f"stops {record.failed_stopped} failed,\n{record.passed_stopped} passed{by}"
     played = rule.wins + rule.losses
-    return f"won {rule.wins}/{played}" if played else "none yet"
+    return f"passed {rule.wins}/{played}" if played else "none yet"
 
 
 @app.command()
@@ -116,7 +120,7 @@ def show(
         "shown to": f"only the threads that it came from ({len(rule.threads)})"
         if rule.threads
         else "",
-        "confidence": f"{rule.confidence:.2f} ({rule.wins} won, {rule.losses} lost)",
+        "confidence": f"{rule.confidence:.2f} ({rule.wins} passed, {rule.losses} failed)",
         "record": _record(rule.record) if rule.record else "",
         "examples": f"{blocks} to block, {allows} to allow" if blocks or allows else "",
         "pack": ", ".join(packs_of(history)),
@@ -137,7 +141,7 @@ def show(
         if (each.text, logic(each)) != (rule.text, logic(rule)):
             say(f"     was: {one_line(each.text)} ({logic(each)})")
         if each.episodes:
-            say(f"     episodes: {one_line(', '.join(each.episodes))}")
+            say(f"     from: {one_line(', '.join(each.episodes))}")
     if marks:
         say("\nMarked blocks")
     for mark in marks:
@@ -152,7 +156,7 @@ def show(
         ]
         rows.append((actor, *map(sum, zip(*own, strict=True))))
     if rows:
-        columns = ("actor", "episodes", "won", "recalled", "obeyed", "fired", "shadow")
+        columns = ("actor", "attempts", "passed", "recalled", "obeyed", "fired", "shadow")
         print_table("Evidence", columns, rows)
 
 
@@ -199,7 +203,6 @@ def add(
 ) -> None:
     """State a rule of your own. With a condition of your own, it is enforced at once."""
     from mpr.backtesting import retest
-    from mpr.memory.rules.vocabulary import check_rule
     from mpr.memory.store.curation import make_rule
     from mpr.rule import StoredRule, rule_id
 
@@ -213,12 +216,13 @@ def add(
         return
     effect = (effect or ("forbid" if action or when else "advise")).lower()
     rule = make_rule(text=text, effect=effect, action=action, when=when, priority=priority)
-    vocabulary = _vocabulary(store, schemas, vocabulary_of(env, data))
-    check_rule(rule, vocabulary)
-    record = retest(store, StoredRule(id=rule_id(rule), **dict(rule)), logs or None)
+    vocabulary = names_for(store, schemas, vocabulary_of(env, data))
+    _check_names(rule, vocabulary)
+    record = retest(store, StoredRule(id=rule_id(rule), **dict(rule)), logs or None, schemas)
     if env is None:
         _confirm_ban(rule, yes)
     _report(store, store.add(rule, by=by, vocabulary=vocabulary, revive=True))
+    remember_schemas(store, schemas)
     if record:
         say(f"It {_record(record)}.")
     if not rule.executable:
@@ -251,7 +255,7 @@ def _add_in_words(
     rules = [store.get(rule["id"]) for rule in learned["rules"]]
     remember_shown(store, rules)
     if ids := [rule.id for rule in rules if not rule.approved]:
-        say(f"It is not enforced until you run `mpr rules approve {' '.join(ids)}`.")
+        say(f"\nIt is not enforced until you run `mpr rules approve {' '.join(ids)}`.")
     if not rules and not learned["advice"]:
         raise typer.Exit(1)
 
@@ -275,7 +279,6 @@ def edit(
 ) -> None:
     """Change a rule, and test it again. It keeps its id, its status and its history."""
     from mpr.backtesting import retest
-    from mpr.memory.rules.vocabulary import check_rule
     from mpr.memory.store.curation import edited
 
     _refuse_blank(action, when)
@@ -286,16 +289,23 @@ def edit(
     store = open_memory(memory, namespace, embeds=True, conversations=conversations)
     old = store.get(id)
     game = vocabulary_of(env, data, [old])
-    new, vocabulary = edited(old, given, None), _vocabulary(store, schemas, game)
-    check_rule(new, vocabulary)
+    new, vocabulary = edited(old, given, None), names_for(store, schemas, game)
+    _check_names(new, vocabulary)
     if game is None and (new.effect, new.action) != (old.effect, old.action):
         _confirm_ban(new, yes)
     changed = (new.action, new.when, new.executable) != (old.action, old.when, old.executable)
-    record = retest(store, new, logs or None) if logs or changed else None
+    # A rule from logs is tested on those again, where this user still has them.
+    learned_from = last_logs(store) if old.environment == "logs" else {}
+    on: dict[str, Any] = {"logs": logs} if logs else learned_from
+    record = retest(store, new, schemas=schemas, **on) if logs or changed else None
     new = store.edit(old.id, **fields, record=record, vocabulary=vocabulary, by=by)
     _report(store, new)
-    if new.record and (new.record != old.record or logs):
-        say(f"It now {_record(new.record)}.")
+    remember_schemas(store, schemas)
+    if dropped := len(old.blocks + old.allows) - len(new.blocks + new.allows):
+        note(f"Dropped {counted(dropped, 'example call')} that it now decides otherwise.")
+    if record:
+        where = one_line(", ".join(on["logs"])) if on else "the recorded turns"
+        say(f"On {where}, it now {_record(record)}.")
     elif old.record and not new.record:
         note("No turns are recorded here to test it on. To test it, repeat this with --logs.")
 
@@ -406,6 +416,8 @@ def try_rules(
         print_json(tested)
     else:
         say_tested(tested, None if everything else BLOCKS_SHOWN)
+    if tested["rules"] and not tested["names_checked"]:
+        note(_UNCHECKED)
     failures = [*tested["invalid"], *tested["broken_examples"]]
     if max_false_blocks is not None and stopped / passed > max_false_blocks:
         limit = f"{100 * max_false_blocks:g}%"
@@ -435,7 +447,7 @@ def check(
     snapshot = store.snapshot()
     rules = [rule for rule in snapshot.rules.values() if rule.status != "retired"]
     episodes = list(Run(run).episodes()) if run else []
-    vocabulary = _vocabulary(store, schemas, vocabulary_of(env, data, rules))
+    vocabulary = names_for(store, schemas, vocabulary_of(env, data, rules))
     findings = audit(snapshot, vocabulary, episodes)
     if as_json:
         print_json([{"rules": f.rule_ids, "kind": f.kind, "detail": f.detail} for f in findings])
@@ -443,6 +455,8 @@ def check(
         for finding in findings:
             say(f"{', '.join(finding.rule_ids)}  {finding.kind}: {one_line(finding.detail)}")
         say(f"Checked {count_rules(len(rules))}. Findings: {len(findings) or 'none'}.")
+    if vocabulary is None and any(rule.executable for rule in rules):
+        note(_UNCHECKED)
     if any(finding.kind == "invalid" for finding in findings):
         raise typer.Exit(1)
 
@@ -473,15 +487,16 @@ def purge(
         note(f"{folder} is on another machine, and is still there. Delete it.")
 
 
-def _vocabulary(
-    store: "RuleMemory", schemas: Path | None, game: "Vocabulary | None"
-) -> "Vocabulary | None":
-    """An environment's names, or else those of the tools that are given or remembered."""
-    from mpr.backtesting import known_tools
-    from mpr.memory.rules.vocabulary import Vocabulary
+def _check_names(rule: "Rule", vocabulary: "Vocabulary | None") -> None:
+    from mpr.memory.rules.cel import UnknownName
+    from mpr.memory.rules.vocabulary import check_rule
 
-    tools = {} if game else known_tools(store, schemas)
-    return Vocabulary.of_tools(tools) if tools else game
+    try:
+        check_rule(rule, vocabulary)
+    except UnknownName as error:
+        if not (vocabulary and vocabulary.tools and error.what.startswith(_IN_SCHEMAS)):
+            raise
+        raise InputError(f"{error} If the name is new, give its schema with --schemas.") from None
 
 
 def _confirm_ban(rule: "Rule", yes: bool) -> None:
