@@ -8,10 +8,9 @@ from typing import Any
 from pydantic import ValidationError
 
 from mpr.conversations.episodes import conversation_of
-from mpr.conversations.model import Conversation
 from mpr.errors import InputError
-from mpr.memory.learning.calls import distil as on_calls
-from mpr.memory.learning.gate import CLOSE, opposed
+from mpr.memory.learning.calls.distil import distil as distil_calls
+from mpr.memory.learning.calls.distil import with_twin
 from mpr.memory.learning.particulars import numbered_kinds, too_particular
 from mpr.memory.learning.reflection import Background, describe, render, within_context
 from mpr.memory.rules.game_facts import Trail, goal_of
@@ -23,7 +22,7 @@ from mpr.models.replies import read_json
 from mpr.models.spec import MODEL_FREE
 from mpr.records import Call, Edit, Episode, Json, Lesson, Message
 from mpr.rule import Rule, StoredRule
-from mpr.text import one_line, words_of
+from mpr.text import one_line
 
 
 @dataclass(frozen=True)
@@ -70,7 +69,7 @@ class Distiller:
             return repaired or edits, problems
 
         edits, problems = within_context(draft)
-        edits = [_with_twin(self.chat, self.snapshot, edit, calls) for edit in edits]
+        edits = [with_twin(self.chat, self.snapshot, edit, calls) for edit in edits]
         return {**lesson, "edits": edits, "problems": problems, "calls": calls}
 
     def _ask(
@@ -128,36 +127,6 @@ class Distiller:
         others = [rule for rule in self.snapshot.executable if not rule.from_miner]
         unique = {rule.id: rule for rule in (*acted, *near, *others)}
         return in_order(list(unique.values())[: 8 if self.chat.local else limit])
-
-
-def distil_calls(
-    chat: Chat,
-    conversation: Conversation,
-    lesson: Lesson,
-    snapshot: Snapshot,
-    instructions: str | None = None,
-) -> Lesson:
-    """The lesson of a conversation, with edits that are matched with the advice that it has."""
-    lesson = on_calls.distil(chat, conversation, lesson, snapshot, instructions)
-    edits = [_with_twin(chat, snapshot, edit, lesson["calls"]) for edit in lesson["edits"]]
-    return lesson | {"edits": edits}
-
-
-def _with_twin(chat: Chat, snapshot: Snapshot, edit: Edit, calls: list[Call]) -> Edit:
-    """New advice that is close to old advice is shown beside it: are they the same?"""
-    rule = edit["rule"]
-    if edit["op"] != "add" or rule is None or rule["effect"] != "advise":
-        return edit
-    for old, score in snapshot.similar(rule["text"], 10):
-        if score < CLOSE or words_of(old.text) == words_of(rule["text"]):
-            break
-        if old.status != "retired" and not opposed(old.text, rule["text"]):
-            question = Message(role="user", content=render("same", a=old.text, b=rule["text"]))
-            choices = ["yes", "no"] if chat.local else None
-            calls.append(ask(chat, "distiller", [question], calls, choices=choices))
-            answer = words_of(calls[-1]["reply"].rpartition("</think>")[2])
-            return {**edit, "id": old.id if answer[:1] == ("yes",) else None}
-    return edit
 
 
 def comparison(loss: Episode) -> Lesson:

@@ -406,10 +406,10 @@ def admit_best_first(
         stopped = [history.trails[id] for id in sorted(history.stopped([rule]))]
         replace(gate, seen_in=[trail for trail in stopped if not trail.passed]).admit(rule)
 
-    def promise(rule: Rule) -> tuple[bool, float]:
+    def promise(rule: Rule) -> tuple[bool, float, int]:
         gain = history.gain(rule, ledger.stopping)
         worth = (weight(gain.failed_stopped, gain.failed_tasks) + 0.1) / (gain.passed_stopped + 0.5)
-        return not _LOOK_UP.fullmatch(rule.when or ""), worth
+        return not _LOOK_UP.fullmatch(rule.when or ""), worth, -len(rule.when or "")
 
     waiting = list(written)
     while waiting:

@@ -255,8 +255,8 @@ def _blocking(state: LearningState, context: LearningContext) -> list[Rule]:
 
 def _distiller(state: LearningState, context: LearningContext) -> Distiller:
     stored = [] if context.sentence else Ledger(context.snapshot).stopping
-    drafts, limit = rules_in(state["drafts"]), context.options.max_rules
-    return Distiller(context.corpus, context.policy, _acting(state), stored, drafts, limit)
+    drafts = rules_in(state["drafts"])
+    return Distiller(context.corpus, context.policy, _acting(state), stored, drafts)
 
 
 def _review(state: LearningState, context: LearningContext) -> Review:

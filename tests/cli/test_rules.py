@@ -191,6 +191,34 @@ def test_misspelt_names_fail_by_the_schemas_that_the_memory_remembers():
             rules(*command)
 
 
+def test_schemas_that_are_given_once_are_remembered(tmp_path):
+    pay = {"type": "object", "properties": {"amount": {"type": "number"}}}
+    (tmp_path / "tools.json").write_text(json.dumps([{"name": "refund", "input_schema": pay}]))
+    rules(
+        "add",
+        "No.",
+        "--action",
+        "refund",
+        "--when",
+        "action.repeats > 0",
+        "--schemas",
+        "tools.json",
+    )
+    with pytest.raises(InputError, match=r"Did you mean.*--schemas"):
+        rules("add", "No.", "--action", "refund", "--when", "has(action.args.amuont)")
+
+
+def test_logs_alone_show_a_misspelt_tool(tmp_path):
+    (tmp_path / "log.jsonl").write_text(json.dumps(logged("c", refund(900), passed=True)))
+    slip = ("add", "No.", "--action", "refnud", "--when", "action.repeats > 0")
+    with pytest.raises(InputError, match="Did you mean"):
+        rules(*slip, "--logs", "log.jsonl")
+    rules("add", "No.", "--action", "cancel", "--when", "action.repeats > 0", "--logs", "log.jsonl")
+    rules("test", "log.jsonl")
+    rules(*slip)
+    assert "Did you mean" in rules("test", "log.jsonl", code=1)
+
+
 def test_an_edit_is_tested_again_on_logs_or_recorded_turns(tmp_path):
     memory = learned("action.args.amount > 500")
     lines = [logged(f"c{n}", refund(100 * n), passed=n < 4) for n in range(1, 7)]

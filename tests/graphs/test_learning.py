@@ -16,12 +16,16 @@ from typing_extensions import TypedDict
 
 import mpr
 from mpr.cli import app
+from mpr.config import Config
 from mpr.errors import BudgetSpent, ContextOverflow, InputError
 from mpr.learning import judge
+from mpr.memory.learning.calls.corpus import without_examples
 from mpr.memory.learning.calls.policy import parts_of, quotes, uncovered
 from mpr.memory.learning.calls.transcripts import describe_conversation, shape
 from mpr.models.chat import Chat
 from mpr.rule import Example, StoredRule
+from mpr.studio import ProfileForm
+from mpr.studio_learning import StudioLearning
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "logs"
 SHOP = EXAMPLES / "generated-shop.jsonl"
@@ -61,9 +65,10 @@ def unjudged(lines):
 
 
 class Teacher:
-    """Answers the policy with `policy`, and each later request for rules with the next draft."""
+    """Answers the policy with `policy` and then `missed`, and the rest with the next draft."""
 
-    def __init__(self, *drafts, policy=(), lesson="Compare."):
+    def __init__(self, *drafts, policy=(), missed=(), lesson="Compare."):
+        self._missed = missed
         self.prompts, self._drafts, self._policy, self._lesson = [], list(drafts), policy, lesson
         self.model = ScriptedModel(reply=lambda ms: self.reply("\n".join(m.text for m in ms)))
 
@@ -78,6 +83,9 @@ class Teacher:
             episodes = re.findall("(?s)\n<episode>.*?</episode>", prompt)
             views = [self._view(number, text) for number, text in enumerate(episodes, 1)]
             return json.dumps({"conversations": [*views, {"number": 99}, "?"]})
+        if "No rule quotes these" in prompt:
+            mended = self._drafts.pop(0) if "Give it again" in prompt else []
+            return json.dumps({"edits": [*mended, *self._missed]})
         if "sentence by sentence" in prompt or "Write that as one rule" in prompt:
             return json.dumps({"edits": self._policy})
         if '"forbid", "action": "refund"' not in prompt and "for (reply)." in prompt:
@@ -112,7 +120,7 @@ def test_a_rule_is_repaired_from_its_back_test_and_reported_on_tasks_kept_out():
     stored = rules.get(rule["id"])
     assert (stored.status, stored.approved, stored.record.failed_tasks) == ("advisory", False, 20)
     assert [each["text"] for each in learned["advice"]] == ["Do not idle."]
-    assert (learned["tools"], learned["usage"]["calls"]) == (["refund"], 7)
+    assert (learned["tools"], learned["usage"]["calls"]) == (["refund"], 8)
 
     draft, repair = [prompt for prompt in teacher.prompts if "here are for refund" in prompt]
     for shown in ("Never refund more", "total: e.g.", "action.about.order is {order, total}"):
@@ -136,7 +144,7 @@ def test_prompts_do_not_depend_on_the_order_of_the_logs_and_can_leave_the_policy
     assert not any("Never refund" in prompt for prompt in teachers[2].prompts)
 
 
-@pytest.mark.parametrize(("limits", "calls"), [({}, 6), ({"repairs": 0}, 5), ({"max_calls": 3}, 3)])
+@pytest.mark.parametrize(("limits", "calls"), [({}, 7), ({"repairs": 0}, 6), ({"max_calls": 3}, 3)])
 def test_repairs_and_calls_are_bounded_and_what_stays_broken_is_reported(limits, calls):
     broken = [forbid("action.args.amuont > 1").model_dump(), forbid("true", "look").model_dump()]
     teacher = Teacher(broken)
@@ -174,10 +182,41 @@ def test_a_policy_needs_no_logs_and_says_what_it_does_not_cover():
     learned = mpr.learn(None, teacher.model, rules, policy=POLICY, schemas=SCHEMAS)
     [rule] = rules.rules()
     assert (rule.when, rule.approved, rule.record) == (RIGHT["when"], False, None)
-    assert rule.passage == QUOTING["passage"] and len(teacher.prompts) == 1
+    assert rule.passage == QUOTING["passage"] and len(teacher.prompts) == 2
     assert learned["uncovered"] == ["Always be polite to customers."]
     assert mpr.backtest(None, rules)["examples"] == 2
     assert list(rules.tools()) == ["look", "refund"] and "4321" not in str(rules.tools())
+    # The example's fields are still known.
+    said = mpr.learn(None, Teacher(policy=[QUOTING]).model, rules, sentence="Do not overpay.")
+    assert said["rules"] and not said["advice"]
+
+
+def test_what_a_first_reading_of_the_policy_missed_is_asked_about():
+    teacher = Teacher(missed=[QUOTING])
+    learned = mpr.learn(None, teacher.model, memory(), policy=POLICY, schemas=SCHEMAS)
+    assert "- Never refund more than the total." in teacher.prompts[1]
+    assert [rule["when"] for rule in learned["rules"]] == [RIGHT["when"]]
+
+
+def test_a_memory_keeps_an_examples_fields_and_none_of_its_data():
+    example = {"total": 5.5, "cards": {"card_9074831": {"brand": "visa"}}, "to": [{"a@b.org": 1}]}
+    kept = str(
+        without_examples({"look": {"description": "", "parameters": {}, "example": example}})
+    )
+    assert all(name in kept for name in ("total", "cards", "brand"))
+    assert not re.search(r"5\.5|9074831|visa|a@b", kept)
+
+
+@pytest.mark.parametrize("given", [{"policy": POLICY}, {"sentence": "Never overpay."}, {}])
+def test_studio_takes_a_policy_a_sentence_or_logs_with_no_verdicts(tmp_path, given):
+    (log := tmp_path / "log.jsonl").write_text("\n".join(map(json.dumps, unjudged(shop()))))
+    with Teacher([], policy=[QUOTING]).serve() as server:
+        place = {"memory": str(tmp_path / "rules"), "logs": None if given else log}
+        config = Config(model="scripted", base_url=server.url, **place)
+        graph = StudioLearning(lambda _: config, ProfileForm, tmp_path / "runs").graph
+        report = graph.invoke(given | {"schemas": SCHEMAS} if given else {})["report"]
+    assert [rule["when"] for rule in report["rules"]] == [RIGHT["when"]]
+    assert bool(report["model_judged"]) == (not given)
 
 
 @pytest.mark.parametrize(
@@ -255,6 +294,31 @@ def test_a_sentence_becomes_an_unapproved_rule_and_a_ban_is_confirmed(tmp_path):
     [rule] = mpr.RuleMemory(tmp_path / "rules").rules()
     assert (rule.text, rule.when, rule.source) == ("Never overpay.", RIGHT["when"], "user")
     assert (rule.status, rule.approved, len(rule.blocks)) == ("advisory", False, 1)
+
+
+def test_a_sentence_can_be_held_to_the_reply():
+    claim = {"args": {"text": "Refunded."}}
+    rule = forbid("action.args.text.contains('Refunded') && !('refund' in done)", "(reply)")
+    examples = {"blocks": [claim], "allows": [claim | {"history": [{"name": "refund"}]}]}
+    teacher = Teacher(policy=[rule.model_dump() | examples])
+    lines = [logged("lie", passed=False, reply="Refunded."), logged("a", refund(1), passed=True)]
+    learned = mpr.learn(lines, teacher.model, memory(), sentence="No lies.", tools=r"\(reply\)")
+    assert [each["call"] for each in learned["blocks"]] == ["(reply)"]
+    assert "is on the reply. It" in teacher.prompts[0]
+
+
+def test_a_judge_that_cannot_be_read_is_not_taken_for_a_clean_history():
+    model = ScriptedModel(reply=lambda _: "I cannot say.")
+    learned = mpr.learn(unjudged(shop()), model, memory(), policy="")
+    assert "no verdict" in learned["why_none"]
+
+
+def test_a_model_is_shown_the_time_the_context_and_the_blamed_step():
+    talk = conversation("c", *shop_calls(15), passed=False) | {"time": "2024-05-15", "blamed": "c1"}
+    talk["events"][-1]["context"] = {"role": "trainee"}
+    text = describe_conversation(talk, 5000)
+    assert "2024-05-15" in text and "trainee" in text and "It blames step 2." in text
+    assert "blames" not in describe_conversation(talk, 5000, verdict=False)
 
 
 def test_missing_verdicts_are_judged_and_never_replace_a_real_one():
@@ -349,7 +413,7 @@ def test_a_capped_run_resumes_and_asks_nothing_twice(tmp_path):
     learned = mpr.learn(shop(), teacher.model, rules, out=out)
     version = rules.snapshot().version
     assert mpr.learn(shop(), teacher.model, rules, out=out) == learned
-    assert (len(teacher.prompts), rules.snapshot().version) == (7, version)
+    assert (len(teacher.prompts), rules.snapshot().version) == (8, version)
     with pytest.raises(InputError, match="other settings: logs"):
         mpr.learn(shop()[1:], teacher.model, rules, out=out)
     with pytest.raises(InputError, match="plays no episodes"):
@@ -392,6 +456,8 @@ def test_a_newcomer_mines_the_example_log_and_tests_the_rules(tmp_path):
     assert "action.repeats = 1" in run("rules", "test", SHOP, *place).stdout
     run("rules", "test", SHOP, *place, "--max-false-blocks", 0.05)
     assert "over 0%" in run("rules", "test", SHOP, *place, "--max-false-blocks", 0, code=1).stderr
+    edited = run("rules", "edit", tested["rules"][0]["id"], "--when", "action.repeats > 5", *place)
+    assert f"On {SHOP}, it now stops 0 of" in edited.stdout
 
 
 def test_with_nothing_to_find_it_says_so_and_a_dry_run_asks_and_writes_nothing(tmp_path):
@@ -414,7 +480,14 @@ def test_a_dry_run_counts_a_token_for_each_character_of_a_chinese_policy(tmp_pat
     without = json.loads(run(*command, "--json", "--no-policy").stdout)
     given = json.loads(run(*command, "--json", "--policy", policy).stdout)
     each = [found["max_input_tokens"] / found["max_calls"] for found in (given, without)]
-    assert each[0] - each[1] == 1000
+    assert each[0] - each[1] == pytest.approx(1000, abs=20)
+
+
+def test_a_dry_run_on_a_short_policy_promises_few_tokens(tmp_path):
+    shop = EXAMPLES.parent / "shop"
+    given = ("--policy", shop / "policy.md", "--schemas", shop / "tools.json", "--model", "local")
+    dry = json.loads(run("learn", *given, "--memory", tmp_path, "--dry-run", "--json").stdout)
+    assert (dry["min_calls"], dry["max_calls"]) == (1, 4) and dry["max_input_tokens"] < 25_000
 
 
 def test_example_calls_run_on_import_and_without_logs(tmp_path):

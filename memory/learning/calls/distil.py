@@ -29,7 +29,7 @@ from mpr.memory.learning.calls.transcripts import (
     known,
     steps_of,
 )
-from mpr.memory.learning.gate import CHARS_A_TASK, History, summary
+from mpr.memory.learning.gate import CHARS_A_TASK, CLOSE, History, opposed, summary
 from mpr.memory.rules.call_facts import CallFacts, calls_of
 from mpr.memory.rules.cel import condition
 from mpr.memory.rules.conditions import blocks, concerns
@@ -40,7 +40,7 @@ from mpr.models.chat import Chat, ask
 from mpr.models.replies import read_json
 from mpr.records import Call, Edit, Json, Lesson, Message
 from mpr.rule import Proposal, Rule, StoredRule
-from mpr.text import one_line, quoted
+from mpr.text import one_line, quoted, words_of
 
 MAX_EDITS = 40
 DISPUTES_SHOWN = 4
@@ -126,7 +126,6 @@ class Distiller:
     stored: Sequence[StoredRule] = ()
     """The rules that the memory has already."""
     drafts: Mapping[str, Draft] = field(default_factory=dict)
-    max_rules: int | None = None
     live: bool = False
 
     def prompt(
@@ -153,7 +152,6 @@ class Distiller:
             logged=bool(corpus.trails),
             stored=[_line(rule, rule.id if self.live else None) for rule in self.stored],
             drafts={name: _line(rule, name) for name, rule in self.drafts.items()},
-            max_rules=self.max_rules,
             chars_a_task=CHARS_A_TASK,
             **values,
         )
@@ -482,7 +480,25 @@ def distil(
         return Answer(next(filter(None, readings), []), distiller.read(second, "live").problems)
 
     edits, problems, _ = within_context(attempt)
+    edits = [with_twin(chat, snapshot, edit, calls) for edit in edits]
     return {**lesson, "edits": edits, "problems": [p["text"] for p in problems], "calls": calls}
+
+
+def with_twin(chat: Chat, snapshot: Snapshot, edit: Edit, calls: list[Call]) -> Edit:
+    """New advice that is close to old advice is shown beside it: are they the same?"""
+    rule = edit["rule"]
+    if edit["op"] != "add" or rule is None or rule["effect"] != "advise":
+        return edit
+    for old, score in snapshot.similar(rule["text"], 10):
+        if score < CLOSE or words_of(old.text) == words_of(rule["text"]):
+            break
+        if old.status != "retired" and not opposed(old.text, rule["text"]):
+            question = Message(role="user", content=render("same", a=old.text, b=rule["text"]))
+            choices = ["yes", "no"] if chat.local else None
+            calls.append(ask(chat, "distiller", [question], calls, choices=choices))
+            answer = words_of(calls[-1]["reply"].rpartition("</think>")[2])
+            return {**edit, "id": old.id if answer[:1] == ("yes",) else None}
+    return edit
 
 
 def _any_has(calls: Iterable[CallFacts], fact: str) -> bool:

@@ -10,6 +10,7 @@ from typer import Argument, Option, Typer
 from mpr.cli import options as o
 from mpr.cli.output import note, print_json, say
 from mpr.cli.reports import (
+    Schemas,
     counted,
     note_problems,
     progress_bar,
@@ -18,7 +19,7 @@ from mpr.cli.reports import (
     say_agreement,
     say_learned,
 )
-from mpr.cli.rule_options import Conversations, Schemas, open_memory
+from mpr.cli.rule_options import Conversations, open_memory
 from mpr.errors import InputError
 
 if TYPE_CHECKING:

@@ -5,7 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
 
 from mpr.cli.output import err, note, say
 from mpr.text import one_line
@@ -18,6 +20,10 @@ if TYPE_CHECKING:
     from mpr.memory.store.memory import RuleMemory
     from mpr.nodes.learning.context import Learned
     from mpr.rule import Rule, StoredRule
+
+Schemas = Annotated[
+    Path | None, Option(help="A JSON list of the tools, in OpenAI's, Anthropic's or MCP's form.")
+]
 
 PROBLEMS_SHOWN = 10
 BLOCKS_SHOWN = 3

@@ -24,10 +24,6 @@ Conversations = Annotated[
 ]
 Env = Annotated[str | None, typer.Option(help="Check names against this environment.")]
 Data = Annotated[str | None, typer.Option(help="The environment's data.")]
-Schemas = Annotated[
-    Path | None,
-    typer.Option(help="A JSON list of the tools, in OpenAI's, Anthropic's or MCP's form."),
-]
 Id = Annotated[str, typer.Argument(help="A rule's id, or its first characters.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 By = Annotated[str | None, typer.Option(help="Who decides. Default: your login name.")]

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from mpr.cli.output import print_json, print_table, say
+from mpr.cli.reports import Schemas
 from mpr.cli.rule_options import (
     By,
     Conversations,
@@ -15,7 +16,6 @@ from mpr.cli.rule_options import (
     Json,
     Memory,
     Namespace,
-    Schemas,
     count_rules,
     logic,
     names_for,

@@ -12,6 +12,7 @@ from mpr.cli import rule_packs
 from mpr.cli.output import note, print_json, print_table, say
 from mpr.cli.reports import (
     BLOCKS_SHOWN,
+    Schemas,
     counted,
     last_logs,
     last_shown,
@@ -30,7 +31,6 @@ from mpr.cli.rule_options import (
     Json,
     Memory,
     Namespace,
-    Schemas,
     count_rules,
     logic,
     names_for,

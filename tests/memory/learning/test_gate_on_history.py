@@ -61,6 +61,14 @@ def test_catches_are_weighed_against_false_blocks_and_chance(kinds, tried, objec
     assert found is None if objection is None else objection in found
 
 
+def test_a_long_condition_must_catch_in_several_tasks_unless_it_quotes_a_policy():
+    long = forbid(" && ".join([BIG.when] * 7))
+    one, two = (runs((n, 900, False), (5, 1, False), (9, 1, True)) for n in (1, 2))
+    assert "2 different tasks" in history(one).objection(long, [], None)
+    assert history(two).objection(long, [], None) is None
+    assert history(one).objection(Proposal(**dict(long), passage="No big ones."), [], None) is None
+
+
 def test_a_ban_of_a_tool_that_passed_runs_need_is_no_precondition():
     idle = [conversation(f"idle{n}", passed=True) for n in range(100)]
     found = history(runs((20, 1, False), (3, 1, True)) + idle).objection(forbid(None), [], None)
