@@ -112,8 +112,9 @@ class History:
     ) -> str | None:
         """Why the rule may not join the others, if it may not. It was the pick of `tried` rules;
         None means that its source is trusted, so that chance need not be ruled out."""
-        if not _literals_are_quoted(rule) and (field := self._particulars.memorised(rule)):
-            return f"It memorises an id or a name, in `{field}`, so it would not hold for others."
+        if found := self.memorised(rule):
+            # Reasons are stored and logged, so this one leaves the value out.
+            return f"It memorises an id or a name, in `{found[0]}`, so it would not carry over."
         if _only_asks_for_a_look_up(rule, others):
             return "Another rule reads that record, and so already blocks until it is looked up."
         own, gain = self.record(rule), self.gain(rule, others)
@@ -142,6 +143,9 @@ class History:
             beyond = "" if gain.failed_stopped == own.failed_stopped else "beyond the other rules, "
             return f"Back-test: {beyond}{summary(gain)}, which could be chance."
         return self._over_limit([*others, rule], mined) if gain.passed_stopped else None
+
+    def memorised(self, rule: Rule) -> tuple[str, str] | None:
+        return None if _literals_are_quoted(rule) else self._particulars.memorised(rule)
 
     def _tasks_needed(self, rule: Rule) -> int:
         if self._growing or (isinstance(rule, Proposal) and rule.passage):

@@ -121,8 +121,8 @@ class Particulars:
         self._tools: set[str] = set()
         self._instructions: str | None = None
 
-    def memorised(self, rule: Rule) -> str | None:
-        """The field in which the rule compares with an id or a name, if it does."""
+    def memorised(self, rule: Rule) -> tuple[str, str] | None:
+        """If the rule compares with an id or a name: the field, and that value."""
         for field, literal in condition(rule.when).literals_compared if rule.when else ():
             if isinstance(literal, bool) or literal in (0, 1):
                 continue
@@ -130,7 +130,7 @@ class Particulars:
             text = re.sub(r"\(\?\w*[:)]|\\[bsdwBSDW][+*?]?|[\\^$()]|\.[*+]", "", _text(literal))
             for part in filter(_WORDS.search, text.split("|")):
                 if self._is_particular(field or "", part.strip(), isinstance(literal, str)):
-                    return field or "its condition"
+                    return field or "its condition", part.strip()
         return None
 
     def _is_particular(self, field: str, literal: str, is_text: bool) -> bool:
@@ -142,7 +142,7 @@ class Particulars:
         ]
         if matched and not all(map(_is_prose, matched)):
             return len(matched) <= 2 and (self._is_open(field) or _is_code(literal, is_text))
-        if not is_text:
+        if not is_text or re.fullmatch(r"\d{1,3}|\w", literal):
             return False
         # Within a text, such as what the user said, it is whatever it is in the fields.
         homes = [name for name, seen in self._values.items() if literal in seen]

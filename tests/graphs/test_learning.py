@@ -467,7 +467,7 @@ def test_with_nothing_to_find_it_says_so_and_a_dry_run_asks_and_writes_nothing(t
     with ScriptedServer(lambda body: "{}") as server:
         model = ("--model", "scripted", "--base-url", server.url)
         dry = json.loads(run("learn", log, *place, *model, "--dry-run", "--json").stdout)
-    assert (dry["min_calls"], dry["max_calls"], server.requests) == (1, 10, [])
+    assert (dry["min_calls"], dry["max_calls"], server.requests) == (1, 11, [])
     assert list(tmp_path.iterdir()) == [log]
     result = run("learn", log, *place)
     assert "No rule that blocks was kept" in result.stdout and "line 21" in result.stderr

@@ -417,6 +417,8 @@ class Review:
         record = history.record(rule)
         objection = history.objection(rule, (), None)
         notes = [f"It will be REJECTED. {objection}" if objection else f"So far {summary(record)}."]
+        if memorised := history.memorised(rule):
+            notes.append(f"The value is {memorised[1]!r}.")
         caught = [b for b in history.test(rule).blocks[""] if b["counts"] and not b["passed"]]
         calls = [(history.trails[each["conversation"]], each["event"]) for each in caught]
         real = {t.episode for t, event in calls if not corpus.is_cleared(t, t.at(event))}

@@ -17,8 +17,8 @@ from mpr.conversations.store import ConversationStore
 from mpr.conversations.tables import Judgement, feedback_key, now
 from mpr.errors import InputError
 from mpr.memory.learning.backtest import CallTrail, Judged, fires_in, record_of
+from mpr.memory.learning.calls.distil import distil
 from mpr.memory.learning.calls.reflect import reflect
-from mpr.memory.learning.distillation import distil_calls
 from mpr.memory.learning.gate import Gate, History, from_a_person, refutation
 from mpr.memory.learning.ledger import Commit, Ledger
 from mpr.memory.learning.particulars import quoted_data
@@ -75,7 +75,7 @@ class Learner:
     def distil(self, run_id: str, lesson: Lesson) -> Lesson:
         assert self.chat is not None
         conversation, snapshot = self._get(run_id), self.memory.snapshot()
-        return distil_calls(self.chat, conversation, lesson, snapshot, self.distiller_prompt)
+        return distil(self.chat, conversation, lesson, snapshot, self.distiller_prompt)
 
     def commit(self, run_id: str, lesson: Lesson | None) -> list[Decision]:
         """Pass an evaluator's failed turn, and its lesson if there is one, through the gate."""
