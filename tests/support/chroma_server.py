@@ -22,10 +22,11 @@ class ChromaServer:
         options = ["--path", self.path, "--host", "127.0.0.1", "--port", str(self.port)]
         command = [Path(sys.executable).with_name("chroma"), "run", *options]
         self.process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
-        for _ in range(600):
-            with suppress(httpx.TransportError):
-                return httpx.get(f"{self.url}/api/v2/heartbeat")
-            time.sleep(0.1)
+        with httpx.Client() as client:
+            for _ in range(1800):
+                with suppress(httpx.TransportError):
+                    return client.get(f"{self.url}/api/v2/heartbeat")
+                time.sleep(0.1)
         pytest.fail("The Chroma server did not start.")
 
     def kill(self):
