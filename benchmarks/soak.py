@@ -112,8 +112,8 @@ class Load:
     """The customers, and a balancer that sends each request to any replica."""
 
     addresses: list
-    end: float
     pool: ThreadPoolExecutor
+    ended: threading.Event = field(default_factory=threading.Event)
     turns: list[Turn] = field(default_factory=list)
     races: list[int] = field(default_factory=list)
     verdicts: dict[str, bool] = field(default_factory=dict)
@@ -131,10 +131,8 @@ class Load:
         while True:
             thread, messages, refunded = f"thread-{next(self.orders)}", [], []
             for _ in range(random.randint(1, TURNS)):
-                pause = random.uniform(0, 2 * THINK_SECONDS)
-                if time.monotonic() + pause >= self.end:
+                if self.ended.wait(random.uniform(0, 2 * THINK_SECONDS)):
                     return
-                time.sleep(pause)
                 kind = random.choices(["plain", "large", "again", "race"], [10, 3, 5, 2])[0]
                 order = refunded[-1] if kind == "again" and refunded else next(self.orders)
                 amount = LIMIT + 100 if kind == "large" else random.randrange(5, LIMIT)
@@ -146,7 +144,7 @@ class Load:
                         self.pool.submit(self.turn, each, asked, thread, rating)
                         for each in (replica, replica + 1)
                     ]
-                    first, second = sorted((each.result()[1] for each in both), key=lambda t: t[2])
+                    first, second = sorted((f.result()[1] for f in both), key=lambda t: t.refused)
                     self.turns += [first, second._replace(forbidden=not first.refused)]
                     self.races.append(order)
                     break
@@ -166,8 +164,9 @@ class Load:
 
     def rate(self, replica: int, run_id: str, passed: bool) -> None:
         """On another replica than the turn's, and again until it is acknowledged."""
+        deadline = time.monotonic() + 900
         while not self.ask(replica, "feedback", run_id, passed):
-            if time.monotonic() > self.end + 120:
+            if time.monotonic() > deadline:
                 raise TimeoutError(f"The feedback on {run_id} is never acknowledged.")
             time.sleep(RETRY_SECONDS)
         self.verdicts[run_id] = passed
@@ -185,32 +184,32 @@ def install_rules(folder: Path) -> None:
 
 
 def break_servers(chroma: ChromaServer, postgres: PostgresServer, seconds: float) -> list[tuple]:
-    """Returns when each outage began and ended."""
+    """Returns when each outage began and ended. The time that a start takes is added to the run."""
     began, outages = time.monotonic(), []
 
-    def at(share: float, what: str) -> float:
-        time.sleep(max(0, began + share * seconds - time.monotonic()))
+    def after(share: float, what: str) -> float:
+        time.sleep(share * seconds)
         print(f"{time.monotonic() - began:4.0f} s: {what}", file=sys.stderr, flush=True)
         return time.monotonic()
 
-    for start, end, what, servers in (
-        (0.15, 0.25, "Chroma is killed", [chroma]),
-        (0.35, 0.45, "PostgreSQL is killed", [postgres]),
-        (0.55, 0.6, "Chroma hangs, and is then killed", []),
-        (0.75, 0.8, "both are killed", [chroma, postgres]),
+    for calm, length, what, servers in (
+        (0.2, 0.1, "Chroma is killed", [chroma]),
+        (0.125, 0.1, "PostgreSQL is killed", [postgres]),
+        (0.125, 0.05, "Chroma hangs, and is then killed", []),
+        (0.125, 0.05, "both are killed", [chroma, postgres]),
     ):
-        down = at(start, what)
+        down = after(calm, what)
         for server in servers:
             server.kill()
         if not servers:
             chroma.process.send_signal(signal.SIGSTOP)
-        at(end, "started again")
+        after(length, "starting again")
         if not servers:
             chroma.kill()
         for server in servers or [chroma]:
             server.start()
         outages.append((down, time.monotonic() + RECOVERY_SECONDS))
-    at(1, "the load ends")
+    after(0.125, "the load ends")
     return outages
 
 
@@ -310,13 +309,14 @@ def soak(seconds: float, scratch: Path, stack: ExitStack) -> list[tuple]:
     stack.enter_context(learner)
 
     pool = ThreadPoolExecutor(1000)
-    load = Load(addresses, 0, pool)
+    load = Load(addresses, pool)
     for number in range(REPLICAS):
         load.ask(number, "ready")
     began, cpu = time.monotonic(), cpu_seconds()
-    load.end = began + seconds
+    stack.callback(load.ended.set)
     customers = [pool.submit(load.customer, Random(number)) for number in range(CUSTOMERS)]
     outages = break_servers(chroma, postgres, seconds)
+    load.ended.set()
     for futures in (customers, load.pending):
         for each in futures:
             each.result()
