@@ -10,6 +10,8 @@ from pydantic import ValidationError
 
 from mpr.errors import InputError
 from mpr.memory.rules.cel import tokens
+from mpr.memory.rules.examples import broken_examples
+from mpr.memory.rules.vocabulary import check_rule
 from mpr.memory.store.legacy import packs_of
 from mpr.memory.store.snapshot import Revision, Snapshot, standing, version_of
 from mpr.rule import SIGNATURE, Effect, Record, Rule, Status, StoredRule, digest, rule_id
@@ -164,6 +166,16 @@ def edited(rule: StoredRule, given: Mapping[str, object], record: Record | None)
         raise InputError(f"{rule.id} only advises. With an action or a condition, give an effect.")
     fields = new.model_dump() | ({"record": record} if record else {})
     status = full_status(new) if rule.status == "enforced" else rule.status
+    check_rule(new, None)
+    after = rule.model_copy(update=fields | {"blocks": (), "allows": ()})
+    # An example that the edit contradicts would fail every later test and import.
+    for kind in ("blocks", "allows"):
+        fields[kind] = tuple(
+            each
+            for each in getattr(rule, kind)
+            if new.effect in ("forbid", "ask")
+            and not any(broken_examples(after.model_copy(update={kind: (each,)})))
+        )
     return rule.revised("Edited by the user.", status=status, threads=(), **fields)
 
 

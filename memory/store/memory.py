@@ -16,7 +16,7 @@ from typing import Any, Literal
 from langchain_core.embeddings import Embeddings
 
 from mpr.conversations.model import Tool
-from mpr.errors import InputError
+from mpr.errors import InputError, StorageError
 from mpr.forks import renew_after_fork
 from mpr.memory.recall.embedding import Encoder, Vector, default_embeddings
 from mpr.memory.recall.retrieval import within_budget
@@ -275,15 +275,20 @@ class RuleMemory:
         vocabulary: Vocabulary | None = None,
         by: str | None = None,
     ) -> StoredRule:
-        """Revise a rule, which keeps its id and status. None leaves a field, and "" clears it."""
+        """Revise a rule, which keeps its id and status. None leaves a field, and "" clears it.
+
+        Without a `record`, a new action or condition is tested on the recorded turns.
+        """
         fields = {"text": text, "when": when, "action": action, "effect": effect}
         given = {name: value for name, value in fields.items() if value is not None}
         with self._lock:
             old = self.get(id)
             rule = curation.edited(old, given, record)
             check_rule(rule, vocabulary)
-            if (rule.action, rule.when) != (old.action, old.when) and vocabulary is None:
-                self._check_names(partial(check_rule, rule))
+            if (rule.action, rule.when) != (old.action, old.when):
+                if vocabulary is None:
+                    self._check_names(partial(check_rule, rule))
+                rule = rule.model_copy(update={"record": record or self._retested(rule)})
             return self._decide([rule], by)[0]
 
     def mark(
@@ -393,6 +398,16 @@ class RuleMemory:
                     f"{error} If the name is new, run the agent once first, or give its tools to "
                     "memory.remember_tools()."
                 ) from None
+
+    def _retested(self, rule: StoredRule) -> Record | None:
+        """A decision must not wait for the database."""
+        from mpr.backtesting import retest
+
+        try:
+            return retest(self, rule)
+        except StorageError as error:
+            logger.warning("The rule %s is edited, but not tested again. %s", rule.id, error)
+            return None
 
     def _make(self, changes: list[Change], dry_run: bool, by: str | None) -> list[Change]:
         if dry_run:

@@ -34,12 +34,14 @@ from mpr.memory.store.snapshot import Revision, Snapshot, Summaries, Write, merg
 from mpr.memory.store.worker import Worker, finish, in_thread
 from mpr.rule import Evidence, StoredRule, key_of
 
-SILENCE_SECONDS = 0.6
+SILENCE_SECONDS = 2.0
 """How long a request waits for a server that says nothing, while the last rules still serve."""
 READ_SECONDS = 10.0
 """How long it waits for a read that is under way. With no rules to serve, it waits for the read's
 end, unless the server says nothing for this long."""
 QUERY_SECONDS = 2.0
+CLOSE_SECONDS = 20.0
+"""How long a process that ends goes on sharing its counts, while the server answers."""
 CHECK_SECONDS = 60.0
 """How often a process that serves requests compares every record, whatever the stamps say."""
 _TICK_SECONDS = 0.1
@@ -80,12 +82,12 @@ class Replica:
         self._place_is_used = False
         self._checked_at = time.monotonic()
         self._warned: set[str] = set()
-        local = isinstance(self._place, Folder)
-        grace, rest = 10 if local else 2, min(max(max_stale / 4, 1), CHECK_SECONDS)
+        delay = 5 if isinstance(self._place, Folder) else 1
+        rest, ending = min(max(max_stale / 4, 1), CHECK_SECONDS), (CLOSE_SECONDS, self._is_silent)
         # An idle process keeps reading, or an outage would find its rules too old already.
-        self._follower = Worker("follower", self._follow, rest, grace)
-        self._counter = Worker("counter", self._read_databases, CHECK_SECONDS, grace=0)
-        self._poster = Worker("poster", self._post_soon, CHECK_SECONDS, grace, 5 if local else 1)
+        self._follower = Worker("follower", self._follow, rest, *ending)
+        self._counter = Worker("counter", self._read_databases, CHECK_SECONDS)
+        self._poster = Worker("poster", self._post_soon, CHECK_SECONDS, *ending, delay)
         self.after_fork()
         renew_after_fork(self)
 
@@ -220,6 +222,9 @@ class Replica:
         running = 0 if (began := self._counter.began) is None else time.monotonic() - began
         return self._counter.fails_slowly or running >= self._database_patience
 
+    def _is_silent(self) -> bool:
+        return self._place is not None and self._place.silence() >= SILENCE_SECONDS
+
     def _worth_waiting(self, serves: bool) -> bool:
         follower = self._follower
         if follower.fails_slowly or (began := follower.began) is None or self._place is None:
@@ -228,7 +233,7 @@ class Replica:
             return self._place.silence() < READ_SECONDS
         # Catching up after an outage is part of that outage.
         limit = SILENCE_SECONDS if follower.fault else READ_SECONDS
-        return self._place.silence() < SILENCE_SECONDS and time.monotonic() - began < limit
+        return not self._is_silent() and time.monotonic() - began < limit
 
     def _count_quickly(self, since: float) -> None:
         """The rules hold without their counts, so a database that is down only leaves them old."""

@@ -27,16 +27,22 @@ class Worker:
     """Does a job when asked, and from then on every `rest` seconds, or sooner if it failed.
 
     It waits `delay` seconds after it is asked, so that one round serves many. Once it is told to
-    stop, it has `grace` seconds for what it was asked.
+    stop, it has `grace` seconds for what it was asked, unless it is `stuck`.
     """
 
     def __init__(
-        self, name: str, job: Callable[[], None], rest: float, grace: float, delay: float = 0
+        self,
+        name: str,
+        job: Callable[[], None],
+        rest: float,
+        grace: float = 0,
+        stuck: Callable[[], bool] = lambda: False,
+        delay: float = 0,
     ) -> None:
         self.fault: tuple[type[Exception], str] | None = None
         self.done_at = -math.inf
         """When the last round that succeeded began."""
-        self._name, self._job = name, job
+        self._name, self._job, self._stuck = name, job, stuck
         self._rest, self._grace, self._delay = rest, grace, delay
         self.after_fork()
         renew_after_fork(self)
@@ -73,8 +79,10 @@ class Worker:
             self._inbox.put(None)
 
     def join(self, stopped: float) -> None:
-        if (thread := self._thread) is not None:
-            thread.join(stopped + self._grace - time.monotonic())
+        while (thread := self._thread) is not None and time.monotonic() < stopped + self._grace:
+            thread.join(0.1)
+            if not thread.is_alive() or self._stuck():
+                return
 
     def _run(self) -> None:
         while True:

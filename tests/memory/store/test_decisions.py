@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from mpr.conversations.store import store_for
 from mpr.errors import InputError
 from mpr.memory.store import memory as memory_module
 from mpr.rule import Record, Rule, StoredRule
@@ -53,6 +54,22 @@ def test_an_edit_keeps_the_id_and_the_power_and_drops_a_stale_record():
         with pytest.raises(InputError):
             memory.edit("a", **fields)
     assert memory.edit("a", effect="advise").status == "advisory"
+
+
+def test_an_edit_is_tested_on_the_recorded_turns_and_keeps_the_examples_that_hold(tmp_path):
+    memory, store = memory_at(tmp_path / "m"), store_for(tmp_path / "m")
+    for amount in (5, 700, 2000):
+        call = {"type": "call", "id": "1", "name": "refund", "args": {"amount": amount}}
+        events = [call | {"status": "ok", "result": "Paid."}]
+        store.save("default", {"id": f"t{amount}", "events": events, "passed": amount < 500})
+    examples = [{"args": {"amount": amount}} for amount in (5, 700, 2000)]
+    limit = REFUND | {"when": "action.args.amount > 500"}
+    memory.write([learned("a", **limit, allows=examples[:1], blocks=examples[1:])])
+    rule = memory.edit("a", when="action.args.amount > 1000")
+    assert (rule.record.failed_stopped, rule.record.failed, rule.record.passed) == (1, 2, 1)
+    assert [each.args["amount"] for each in (*rule.allows, *rule.blocks)] == [5, 2000]
+    memory.export_pack(tmp_path / "rules.yaml")
+    assert len(memory_at().import_pack(tmp_path / "rules.yaml").added) == 1
 
 
 def test_only_a_rule_that_stops_calls_can_be_made_to_ask():

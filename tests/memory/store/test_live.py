@@ -29,8 +29,9 @@ def test_a_decision_holds_from_the_next_call_and_a_purge_is_no_fault(shared_memo
     live, other = shared_memory(max_stale=0), shared_memory()
     other.write([learned("a", **NO_REFUNDS.model_dump())])
     assert live.last() is None and live.current() is live.last()
+    (relaxed := shared_memory()).current()
     other.approve("a")
-    assert live.current(within=60).rules["a"].status == "advisory"
+    assert relaxed.current(within=60).rules["a"].status == "advisory"
     assert asyncio.run(live.acurrent()).rules["a"].status == "enforced"
     other.purge()
     live.note([("a", played("about a purged rule"))])
@@ -60,6 +61,16 @@ def test_a_slow_start_is_no_outage(shared_memory, monkeypatch):
     monkeypatch.setattr(places, "_settings", lambda api: (time.sleep(0.6), settings(api))[1])
     with ThreadPoolExecutor(8) as pool:
         assert all(pool.map(lambda _: memory.current().executable, range(8)))
+
+
+def test_closing_waits_for_a_server_that_is_slow_but_answers(remote, monkeypatch):
+    memory, put = remote(), chroma_module._put_summaries
+    memory.write([learned("a")])
+    with monkeypatch.context() as patch:
+        patch.setattr(chroma_module, "_put_summaries", lambda *a: (time.sleep(2.5), put(*a)))
+        memory.note([("a", played("e1"))])
+        memory.close()
+    assert remote().get("a").wins == 1
 
 
 def note_and_die(location):
