@@ -166,7 +166,8 @@ def edited(rule: StoredRule, given: Mapping[str, object], record: Record | None)
         raise InputError(f"{rule.id} only advises. With an action or a condition, give an effect.")
     fields = new.model_dump() | ({"record": record} if record else {})
     status = full_status(new) if rule.status == "enforced" else rule.status
-    check_rule(new, None)
+    if rule.blocks or rule.allows:
+        check_rule(new)
     after = rule.model_copy(update=fields | {"blocks": (), "allows": ()})
     # An example that the edit contradicts would fail every later test and import.
     for kind in ("blocks", "allows"):
