@@ -139,6 +139,8 @@ class History:
             )
         if not outweighs(gain):
             return f"Back-test: beyond the other rules, {summary(gain)}, which is not worth it."
+        if tried is not None and own.failed_stopped and not gain.failed_stopped:
+            return "Other rules stop all the failures that it does."
         if tried is not None and chance(gain) * tried > LUCKY_RULES:
             beyond = "" if gain.failed_stopped == own.failed_stopped else "beyond the other rules, "
             return f"Back-test: {beyond}{summary(gain)}, which could be chance."
@@ -491,6 +493,8 @@ def chance(record: Record) -> float:
 
 
 def summary(record: Record) -> str:
+    if record.unjudged and not record.failed + record.passed:
+        return f"it stops {record.unjudged_stopped} of {record.unjudged} unjudged conversations"
     words = (
         f"it stops {record.failed_stopped} of {record.failed} failed and "
         f"{record.passed_stopped} of {record.passed} passed conversations"

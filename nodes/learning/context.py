@@ -78,6 +78,8 @@ class Learned(Reading):
     model_judged: int
     """How many of `failed` and `passed` have their verdict from a model."""
     agreement: Agreement
+    verdicts: str | None
+    """A CSV file of those that this run's model gave, if the run has a folder."""
     left_out: int
     """Conversations beyond the sample."""
     tools: list[str] | None

@@ -1,9 +1,11 @@
 """The nodes of the learning graph, in the order in which they run."""
 
+import csv
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from math import ceil
+from pathlib import Path
 from typing import cast
 
 from typing_extensions import TypedDict
@@ -23,11 +25,11 @@ from mpr.memory.learning.calls.distil import (
     rules_in,
     with_answers,
 )
-from mpr.memory.learning.calls.judge import Judge, agreement, sure
-from mpr.memory.learning.calls.policy import parts_of, uncovered
+from mpr.memory.learning.calls.judge import COLUMNS, Judge, agreement, sure, write_rows
+from mpr.memory.learning.calls.policy import parts_of, quotes, uncovered
 from mpr.memory.learning.calls.prompting import ROOMS, Prompt
 from mpr.memory.learning.calls.reflect import Finding, Reflector, read_survey, survey_prompt
-from mpr.memory.learning.gate import Gate, History, admit_best_first
+from mpr.memory.learning.gate import Gate, History, admit_best_first, from_a_person
 from mpr.memory.learning.ledger import Commit, Ledger
 from mpr.memory.mining.logs import mine_logs
 from mpr.nodes.learning.context import (
@@ -119,6 +121,11 @@ def judge(state: LearningState, context: LearningContext) -> LearningState:
     batches = model.batches(count, stopped, only_unjudged=True)
     found = context.asker.each("Judging", "reflector", batches, model.prompt, model.read)
     judgements = {id: judgement for batch in found for id, judgement in batch.items()}
+    # A resumed run finds the file there, and a person may have corrected it.
+    if (path := _verdicts_file({"judgements": judgements}, context)) and not path.exists():
+        with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+            csv.writer(file).writerow(COLUMNS)
+            write_rows(file, judgements, context.corpus)
     findings = {
         id: Finding(events=each["events"], cause=each["cause"], lesson=each["lesson"])
         for id, each in judgements.items()
@@ -236,6 +243,12 @@ def _needs_survey(context: LearningContext) -> bool:
     return to_read and context.options.tools is None and len(context.corpus.tools) > 1
 
 
+def _verdicts_file(state: LearningState, context: LearningContext) -> Path | None:
+    """The judge's verdicts are kept in the run's folder, for a person to correct."""
+    journal = context.journal
+    return journal.path / "verdicts.csv" if journal and state["judgements"] else None
+
+
 def _acting(state: LearningState) -> list[str]:
     return state["tools"] or []
 
@@ -296,9 +309,21 @@ def _decide(
         lacking = [rule for rule in advice if rule.lacks]
         for rule in (*lacking, *[rule for rule in advice if not rule.lacks][:MAX_ADVICE]):
             gate.admit(rule.proposal)
+        _retire_stand_ins(ledger)
     for problem in drafts["problems"]:
         ledger.note(None, "", "rejected", f"Not well-formed: {problem['text']}")
     return gate
+
+
+def _retire_stand_ins(ledger: Ledger) -> None:
+    """An earlier run's advice for a passage, now that a rule that blocks could be written."""
+    passages = [rule.passage for rule in _proposed(ledger)]
+    proposed = {each["rule"] for each in ledger.commit.decisions}
+    for rule in ledger.snapshot.rules.values():
+        stale = rule.active and not rule.executable and rule.id not in proposed
+        covered = stale and any(quotes(rule.passage, passage) for passage in passages)
+        if covered and not from_a_person(rule, ledger.snapshot):
+            ledger.revise(rule, "retired", "A rule that blocks now covers it.", status="retired")
 
 
 def _report(state: LearningState, context: LearningContext, gate: Gate) -> Learned:
@@ -315,7 +340,7 @@ def _report(state: LearningState, context: LearningContext, gate: Gate) -> Learn
             rejected.append(
                 Rejected(**each, passage=draft.passage, when=draft.when, disputed=calls)
             )
-        elif not ledger.rules[each["rule"] or ""].executable:
+        elif each["verdict"] != "retired" and not ledger.rules[each["rule"] or ""].executable:
             advice.append(Advice(**each, passage=draft.passage, lacks=draft.lacks))
     tested, kept = _test(ledger.stopping, corpus.trails.values(), context), _proposed(ledger)
     together = tested.standing(*tested.rules)
@@ -339,6 +364,7 @@ def _report(state: LearningState, context: LearningContext, gate: Gate) -> Learn
         together=together,
         held_out_tasks=len(corpus.held_tasks),
         held_out=_held_out(state, context),
+        verdicts=str(path) if (path := _verdicts_file(state, context)) else None,
         usage=context.asker.usage,
         run=str(context.journal.path) if context.journal else None,
         **context.reading,

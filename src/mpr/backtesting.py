@@ -16,6 +16,7 @@ from mpr.memory.rules.vocabulary import Vocabulary, check_rule
 from mpr.memory.store.memory import RuleMemory
 from mpr.memory.store.packs import read_pack
 from mpr.rule import Record, StoredRule
+from mpr.text import one_line
 
 Schemas = str | Path | Sequence[Any]
 """A JSON file of tools, or the tools themselves, as schemas or functions."""
@@ -83,7 +84,7 @@ def backtest(
         blocks=[each for blocked in tested.blocks.values() for each in blocked],
         cannot_tell=[each for doubts in tested.cannot_tell.values() for each in doubts],
         examples=sum(len(rule.blocks) + len(rule.allows) for rule in rules),
-        broken_examples=[f"{rule.id}: {each}" for rule in rules for each in broken_examples(rule)],
+        broken_examples=[_of(rule, each) for rule in rules for each in broken_examples(rule)],
         invalid=list(_invalid(rules, vocabulary)),
         names_checked=vocabulary is not None,
         never_called=sorted(named - tested.tried.keys()) if tested.runs else [],
@@ -183,4 +184,9 @@ def _invalid(rules: Iterable[StoredRule], vocabulary: Vocabulary | None) -> Iter
         try:
             check_rule(rule, vocabulary)
         except InputError as error:
-            yield f"{rule.id}: {error}"
+            yield _of(rule, str(error))
+
+
+def _of(rule: StoredRule, problem: str) -> str:
+    """With the rule's words, since a pack's file has no ids."""
+    return f'{rule.id}: {problem} The rule is "{one_line(rule.text, 80)}"'

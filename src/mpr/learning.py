@@ -114,6 +114,8 @@ class Input:
         if isinstance(policy, str) and re.fullmatch(r"\S+\.(md|txt)", policy):
             raise InputError(f"policy= is the policy's text. For a file, pass Path({policy!r}).")
         if isinstance(policy, Path):
+            if policy.suffix.lower() in (".pdf", ".doc", ".docx", ".odt", ".rtf"):
+                raise InputError(f"{policy} is not plain text. Export it as .txt or .md first.")
             if not (text := read_user_file(policy.expanduser(), MAX_POLICY, "policy").strip()):
                 raise InputError(f"The policy {policy} is empty. To show none, use --no-policy.")
             return text

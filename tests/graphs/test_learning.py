@@ -257,6 +257,8 @@ def test_a_results_fields_are_never_guessed(tool, known):
     learned = mpr.learn(None, model, rules, policy=POLICY, schemas=[tool, REFUND])
     assert [rule.executable for rule in rules.rules()] == [known]
     assert known or "known to return `total`" in learned["advice"][0]["lacks"]
+    again = mpr.learn(None, model, rules, policy=POLICY, schemas=SCHEMAS)
+    assert [rule.executable for rule in rules.rules("advisory")] == [True] and not again["advice"]
 
 
 def test_a_policy_rule_that_passed_conversations_dispute_is_dropped_with_those_calls():
@@ -321,10 +323,13 @@ def test_a_model_is_shown_the_time_the_context_and_the_blamed_step():
     assert "blames" not in describe_conversation(talk, 5000, verdict=False)
 
 
-def test_missing_verdicts_are_judged_and_never_replace_a_real_one():
+def test_missing_verdicts_are_judged_and_never_replace_a_real_one(tmp_path):
     lines = [*unjudged(shop()), logged("real", refund(15), passed=True)]
     teacher, rules = Teacher([RIGHT]), memory()
-    learned = mpr.learn(lines, teacher.model, rules)
+    learned = mpr.learn(lines, teacher.model, rules, out=tmp_path / "run")
+    assert (
+        mpr.backtest(lines, rules, verdicts=learned["verdicts"])["together"] == learned["together"]
+    )
     counts = [learned[name] for name in ("failed", "passed", "model_judged", "unjudged")]
     assert counts == [20, 21, 40, 4]
     assert (learned["agreement"]["compared"], learned["agreement"]["false_alarms"]) == (1, 1)
@@ -393,16 +398,17 @@ def test_what_decided_a_long_conversation_is_the_last_to_be_cut():
 
 
 def test_a_reply_in_prose_loses_no_rule_and_a_short_context_gets_a_shorter_prompt(monkeypatch):
-    ask = Chat.ask
+    ask, overflows = Chat.ask, []
 
     def short(chat, messages, **options):
-        if sum(len(message["content"]) for message in messages) > 10_000:
+        if sum(len(message["content"]) for message in messages) > 12_000:
+            overflows.append(messages)
             raise ContextOverflow("Too long.")
         return ask(chat, messages, **options)
 
     monkeypatch.setattr(Chat, "ask", short)
     learned = mpr.learn(shop(), Teacher([RIGHT, TOO_WIDE], "I give up.").model, memory())
-    assert [rule["when"] for rule in learned["rules"]] == [RIGHT["when"]]
+    assert overflows and [rule["when"] for rule in learned["rules"]] == [RIGHT["when"]]
 
 
 def test_a_capped_run_resumes_and_asks_nothing_twice(tmp_path):
@@ -431,6 +437,7 @@ def test_a_capped_run_resumes_and_asks_nothing_twice(tmp_path):
         (shop(), {"tools": "cancel"}, "They are: look, refund"),
         (shop(), {"max_false_blocks": 5}, "0.05"),
         (shop(), {"policy": "policy.md"}, "Path"),
+        (shop(), {"policy": Path("policy.pdf")}, "Export it"),
     ],
 )
 def test_bad_input_names_its_fix(logs, options, message):

@@ -11,6 +11,7 @@ from mpr.cli import options as o
 from mpr.cli.output import note, print_json, say
 from mpr.cli.reports import (
     Schemas,
+    as_flags,
     counted,
     note_problems,
     progress_bar,
@@ -83,6 +84,8 @@ def learn(
     from mpr.nodes.learning.steps import estimate
     from mpr.runs.runner import default_folder
 
+    if text := next((each for each in logs or () if each.lower().endswith(".md")), None):
+        raise InputError(f"{text} is no log. If it is the policy, name it after --policy.")
     given = Input(logs or None, _policy(policy, no_policy), None, schemas, verdicts, score)
     options = Options.of(**{name: flags[name] for name in Options.model_fields})
     config = load_config({name: flags[name] for name in _SETTINGS})
@@ -100,14 +103,18 @@ def learn(
     with progress_bar() as progress:
         learned = run(replace(context, progress=progress, workers=config.workers or 8), out)
     remember_shown(store, [store.get(rule["id"]) for rule in learned["rules"]])
-    remember_logs(store, logs, verdicts, score)
+    if logs and not verdicts and learned["verdicts"]:
+        verdicts = Path(learned["verdicts"])
+    remember_logs(store, [rule["id"] for rule in learned["rules"]], logs, verdicts, score)
     store.close()  # It waits until a server has the schemas.
     if json:
         print_json(learned)
         return
     say_learned(learned, with_uncovered=policy is not None)
-    where = _flags(memory=memory, namespace=namespace)
-    judged = _flags(verdicts=verdicts and str(verdicts), score=score)
+    if learned["verdicts"]:
+        say(f"The model's verdicts are in {learned['verdicts']}, where you can correct them.")
+    where = as_flags(memory=memory, namespace=namespace)
+    judged = as_flags(verdicts=verdicts, score=score)
     if ids := [rule["id"] for rule in learned["rules"] if not rule["approved"]]:
         say("\nNone of these rules is enforced until you approve it:")
         tried = shlex.join(each for each in logs or () if "://" not in each)
@@ -180,10 +187,6 @@ def _policy(policy: Path | None, no_policy: bool) -> str | Path | None:
     if policy and no_policy:
         raise InputError("--policy and --no-policy contradict each other. Drop one.")
     return "" if no_policy else policy
-
-
-def _flags(**values: str | None) -> str:
-    return " ".join(f"--{name} {shlex.quote(value)}" for name, value in values.items() if value)
 
 
 def _say_estimate(estimate: "Estimate") -> None:

@@ -1,6 +1,8 @@
 """How the commands print what was learned and tested, and what they note for later commands."""
 
 import json
+import os
+import shlex
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -61,20 +63,30 @@ def last_shown(memory: "RuleMemory") -> dict[str, str]:
 
 
 def remember_logs(
-    memory: "RuleMemory", logs: Sequence[str] | None, verdicts: Path | None, score: str | None
+    memory: "RuleMemory",
+    ids: Iterable[str],
+    logs: Sequence[str] | None,
+    verdicts: Path | None = None,
+    score: str | None = None,
 ) -> None:
-    """So that `edit` can test a rule again on the files that it was learned from."""
+    """So that `edit` can test these rules again on the files that they were tested on."""
     paths = [Path(each).expanduser() for each in logs or ()]
-    if paths and all(path.is_file() or path.is_dir() for path in paths):
+    if paths and all(map(os.path.exists, paths)):
         judged = {"verdicts": verdicts and str(verdicts.expanduser().resolve()), "score": score}
-        _write_note(memory, "logs", {"logs": [str(path.resolve()) for path in paths], **judged})
+        given = {"logs": [str(path.resolve()) for path in paths], **judged}
+        _write_note(memory, "logs", _read_note(memory, "logs") | dict.fromkeys(ids, given))
 
 
-def last_logs(memory: "RuleMemory") -> dict[str, Any]:
-    """What this user last learned from, as keywords of `retest`, if the files are still there."""
-    given = _read_note(memory, "logs")
+def last_logs(memory: "RuleMemory", id: str) -> dict[str, Any]:
+    """Those files, as keywords of `retest`, if they are still there."""
+    given = _read_note(memory, "logs").get(id, {})
     files = filter(None, [*given.get("logs", ()), given.get("verdicts")])
-    return given if all(Path(each).exists() for each in files) else {}
+    return given if all(map(os.path.exists, files)) else {}
+
+
+def as_flags(**values: object) -> str:
+    given = {name: str(value) for name, value in values.items() if value}
+    return " ".join(f"--{name} {shlex.quote(value)}" for name, value in given.items())
 
 
 def wording(rule: "Rule") -> str:

@@ -13,10 +13,12 @@ from mpr.cli.output import note, print_json, print_table, say
 from mpr.cli.reports import (
     BLOCKS_SHOWN,
     Schemas,
+    as_flags,
     counted,
     last_logs,
     last_shown,
     note_problems,
+    remember_logs,
     remember_shown,
     say_learned,
     say_tested,
@@ -110,7 +112,6 @@ def show(
         more = {"needs": missing, "history": past, "evidence": played, "marks": marked}
         print_json(_as_json(rule) | more)
         return
-    blocks, allows = len(rule.blocks), len(rule.allows)
     facts = {
         rule.id: rule.text,
         "does": logic(rule),
@@ -122,7 +123,6 @@ def show(
         else "",
         "confidence": f"{rule.confidence:.2f} ({rule.wins} passed, {rule.losses} failed)",
         "record": _record(rule.record) if rule.record else "",
-        "examples": f"{blocks} to block, {allows} to allow" if blocks or allows else "",
         "pack": ", ".join(packs_of(history)),
         "environment": rule.environment,
         "actor": rule.actor,
@@ -131,6 +131,11 @@ def show(
     for name, value in facts.items():
         if value:
             say(f"{name:<12} {one_line(value)}")
+    for kind, examples in (("Blocks", rule.blocks), ("Allows", rule.allows)):
+        if examples:
+            say(f"\n{kind}, for example")
+        for example in examples:
+            say(f"  {one_line(example.model_dump_json(exclude_defaults=True))}")
     say("\nNeeds")
     for line in missing:
         say(f"  {one_line(line)}")
@@ -212,7 +217,9 @@ def add(
         if when or effect or env:
             raise InputError("--model writes the rule, so leave out --when, --effect and --env.")
         settings = {"model": model, "base_url": base_url, "timeout": timeout}
-        _add_in_words(text, action, store, settings, schemas, logs or None, yes)
+        if ids := _add_in_words(text, action, store, settings, schemas, logs or None, yes):
+            where = as_flags(memory=memory, namespace=namespace)
+            say(f"\nIt is not enforced until you run: mpr rules approve {' '.join(ids)} {where}")
         return
     effect = (effect or ("forbid" if action or when else "advise")).lower()
     rule = make_rule(text=text, effect=effect, action=action, when=when, priority=priority)
@@ -221,7 +228,9 @@ def add(
     record = retest(store, StoredRule(id=rule_id(rule), **dict(rule)), logs or None, schemas)
     if env is None:
         _confirm_ban(rule, yes)
-    _report(store, store.add(rule, by=by, vocabulary=vocabulary, revive=True))
+    added = store.add(rule, by=by, vocabulary=vocabulary, revive=True)
+    _report(store, added)
+    remember_logs(store, [added.id], logs)
     remember_schemas(store, schemas)
     if record:
         say(f"It {_record(record)}.")
@@ -237,7 +246,8 @@ def _add_in_words(
     schemas: Path | None,
     logs: list[str] | None,
     yes: bool,
-) -> None:
+) -> list[str]:
+    """It returns the ids of the rules that await approval."""
     import re
 
     from mpr.config import load_config, models_from
@@ -254,10 +264,11 @@ def _add_in_words(
     say_learned(learned, with_blocks=True)
     rules = [store.get(rule["id"]) for rule in learned["rules"]]
     remember_shown(store, rules)
-    if ids := [rule.id for rule in rules if not rule.approved]:
-        say(f"\nIt is not enforced until you run `mpr rules approve {' '.join(ids)}`.")
+    remember_logs(store, [rule.id for rule in rules], logs)
+    store.close()  # It waits until a server has the schemas.
     if not rules and not learned["advice"]:
         raise typer.Exit(1)
+    return [rule.id for rule in rules if not rule.approved]
 
 
 @app.command()
@@ -294,13 +305,12 @@ def edit(
     if game is None and (new.effect, new.action) != (old.effect, old.action):
         _confirm_ban(new, yes)
     changed = (new.action, new.when, new.executable) != (old.action, old.when, old.executable)
-    # A rule from logs is tested on those again, where this user still has them.
-    learned_from = last_logs(store) if old.environment == "logs" else {}
-    on: dict[str, Any] = {"logs": logs} if logs else learned_from
+    on: dict[str, Any] = {"logs": logs} if logs else last_logs(store, old.id)
     record = retest(store, new, schemas=schemas, **on) if logs or changed else None
     new = store.edit(old.id, **fields, record=record, vocabulary=vocabulary, by=by)
     _report(store, new)
     remember_schemas(store, schemas)
+    remember_logs(store, [new.id], logs)
     if dropped := len(old.blocks + old.allows) - len(new.blocks + new.allows):
         note(f"Dropped {counted(dropped, 'example call')} that it now decides otherwise.")
     if record:
