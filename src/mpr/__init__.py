@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from mpr.guard.check_call import check_call
     from mpr.guard.guard import Guard
     from mpr.integrations.agent import create_agent
-    from mpr.learning import learn
+    from mpr.learning import judge, learn
     from mpr.memory.store.memory import RuleMemory
     from mpr.middleware import RuleMiddleware
     from mpr.rule import Rule
@@ -32,6 +32,7 @@ __all__ = [
     "check_environment",
     "create_agent",
     "evaluate",
+    "judge",
     "learn",
     "train",
 ]
@@ -52,6 +53,7 @@ _MODULES = {
     "check_environment": "mpr.environment",
     "create_agent": "mpr.integrations.agent",
     "evaluate": "mpr.api",
+    "judge": "mpr.learning",
     "learn": "mpr.learning",
     "train": "mpr.api",
 }
