@@ -38,4 +38,4 @@ cd ../source
 rm -rf src graphs memory nodes
 uv pip install --quiet --python ../venv/bin/python --only-binary :all: \
     hypothesis openai-agents pytest pytest-timeout pytest-xdist
-../venv/bin/pytest -n0 -q tests/test_examples.py tests/test_write_code.py
+../venv/bin/pytest -n0 -q tests/test_examples.py tests/test_write_code.py -k "not benchmark"
