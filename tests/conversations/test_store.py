@@ -104,6 +104,18 @@ def test_a_caller_that_knows_the_turn_before_may_give_only_the_new_events(store)
     assert store.get("default", "t3")["partial"] and store.get("default", "t4")["partial"]
 
 
+def test_a_thread_goes_on_when_its_system_prompt_changes(store):
+    said = []
+    for number, prompt in enumerate(["It is Monday.", "It is Monday.", "It is Tuesday."]):
+        said += [{"type": "said", "by": by, "text": str(number)} for by in ("user", "agent")]
+        events = [{"type": "said", "by": "system", "text": prompt}, *said]
+        store.save("n", {"id": f"t{number}", "events": events, "judged_from": len(events) - 2})
+    found = store.get("n", "t2")
+    texts = [event["text"] for event in found["events"]]
+    assert texts == ["It is Monday.", "0", "0", "1", "1", "It is Tuesday.", "2", "2"]
+    assert (found["task"], found["judged_from"], found["partial"]) == ("t0", 6, False)
+
+
 def test_customers_who_begin_alike_are_not_taken_for_one_thread(store):
     greeting = [said("Hi"), said("Hello", "agent")]
     for name in "ab":

@@ -36,7 +36,7 @@ def test_a_failure_in_an_outage_keeps_its_verdict_and_teaches_later(chroma, tmp_
     finally:
         chroma.process.send_signal(signal.SIGCONT)
     assert shop.ran == [600] and not shop.studied
-    assert f"nothing is learned from the run {run_id}" in caplog.text
+    assert f"nothing is learned from the turn {run_id}" in caplog.text
     memory = shop.rules.memory()
     assert [rule.losses for rule in memory.rules()] == [1]
     shop.rules.feedback(run_id, passed=False)

@@ -26,6 +26,7 @@ from mpr.conversations import legacy, tables
 from mpr.conversations.model import (
     Conversation,
     Event,
+    Said,
     ToolCall,
     request_of,
 )
@@ -172,11 +173,11 @@ class ConversationStore:
         named = self._row(tables.LINKED, space, previous) if previous else None
         if whole:
             digests = self._digests(events, thread or "")
-            fits = named is not None and digests[named.size : named.size + 1] == [named.digest]
+            fits = named is not None and named.digest != digests[0] and named.digest in digests
             before = named if fits else self._turn_before(space, conversation, digests)
         else:
             before, digests = named, self._digests(events, named.digest if named else "")
-        known = before.size if before and whole else 0
+        known = digests.index(before.digest) if before and whole else 0
         body = conversation | {"events": events[known:]}
         body["judged_from"] = max(0, conversation.get("judged_from", 0) - known)
         if continued := named or before:
@@ -188,6 +189,12 @@ class ConversationStore:
         masks = set(before.masks.split() if before else ())
         redactor = self.redactor.knowing(conversation, masks)
         body = redactor.applied(body)
+        if before and (prompts := _system_prompts(events[:known])):
+            prompt = redactor.event(prompts[-1])
+            stored = _system_prompts(self.get(namespace, before.id)["events"])
+            if all(each["text"] != cast(Said, prompt)["text"] for each in stored):
+                body["events"] = [prompt, *body["events"]]
+                body["judged_from"] += 1
         columns = {
             "size": (before.size if before else 0) + len(body["events"]),
             "digest": digests[-1],
@@ -231,9 +238,13 @@ class ConversationStore:
         return next(iter(self.rows(query, {"space": space, "id": storable(run_id)})), None)
 
     def _digests(self, events: Sequence[Event], start: str) -> list[str]:
-        """Of the first 0, 1, 2... events, but for what a host that sends them again would lack."""
+        """Of the first 0, 1, 2... events, but for what a host that sends them again would lack.
+        System prompts are left out, since it may send those elsewhere, changed or not at all."""
         found, key = [start], self.redactor.key or b""
         for event in events:
+            if event.get("by") == "system":
+                found.append(found[-1])
+                continue
             said = event["type"] == "said"
             names = ("by", "text") if said else ("name", "args", "status", "result")
             data = dump([found[-1], *(cast(Json, event)[name] for name in names)])
@@ -618,13 +629,17 @@ def thread_key(thread_id: object) -> str:
     return digest(str(thread_id))[:16]
 
 
+def _system_prompts(events: Sequence[Event]) -> list[Said]:
+    return [each for each in events if each["type"] == "said" and each["by"] == "system"]
+
+
 def _without_earlier_turns(body: Conversation) -> Conversation:
     """They have expired or were purged, and a later turn must not bring their words back."""
     own, events = body["judged_from"], body["events"]
-    system: list[Event] = [e for e in events[:own] if e["type"] == "said" and e["by"] == "system"]
+    system = _system_prompts(events[:own])
     if len(system) == own:
         return body
-    kept = [*system[-1:], *events[own:]]
+    kept: list[Event] = [*system[-1:], *events[own:]]
     return body | {"events": kept, "judged_from": len(system[-1:]), "partial": True}
 
 

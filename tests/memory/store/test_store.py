@@ -104,7 +104,7 @@ def test_frozen_reads_once_and_touches_nothing(tmp_path):
 
 
 def test_frozen_needs_the_memory_and_the_namespace(tmp_path):
-    with pytest.raises(InputError, match=r"no memory at .*mpr train"):
+    with pytest.raises(InputError, match=r"no memory at .*mpr learn"):
         memory_at(tmp_path / "typo", frozen=True).snapshot()
     assert not list(tmp_path.iterdir())
     memory_at(tmp_path).write()
