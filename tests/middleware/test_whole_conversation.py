@@ -1,6 +1,7 @@
 """What the learner reads, and what a verdict covers."""
 
 import json
+import re
 import sqlite3
 import zipfile
 from contextlib import closing
@@ -34,7 +35,7 @@ def test_the_learner_reads_every_turn_the_prompt_the_tools_and_whole_arguments(t
         ):
             assert part in prompt
         assert not {"door", "bell", "prefer", "leads"} & set(prompt.replace('"', " ").split())
-    assert '"default": 1000' in shop.studied[1]
+    assert re.search(r"takes: .*amount.*1000", shop.studied[1])
 
 
 def test_a_verdict_on_a_thread_outranks_those_on_its_turns(tmp_path):
