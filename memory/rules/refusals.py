@@ -29,12 +29,24 @@ def rejection_of(
 ) -> Rejection:
     """Its `reason` is for the model, and holds no secret and nothing of the host's `context`.
     Among `events`, mark as `cut` each result that the model was not shown whole."""
-    refusal = _Refusal(call, events, tools or {})
-    for block in hold.blocks[:MAX_RULES]:
-        refusal.explain(block)
-    ending = refusal.next_steps(hold.power) if hold.power != "ask" else []
-    reason = quoted(" ".join([*dict.fromkeys(refusal.sentences), *ending]))
-    return hold.blocks[0].rejection() | {"reason": reason}
+    return hold.blocks[0].rejection() | {"reason": _Refusal(call, events, tools or {}).of(hold)}
+
+
+def reminder_of(
+    hold: Hold | None, call: ToolCall, events: Sequence[Event], tools: Mapping[str, Tool]
+) -> str:
+    """For a call that was held earlier, and that `hold` would hold now. Empty if there is no news.
+
+    It is a plain order: given a choice, a small model says that the call has been made.
+    """
+    refusal = _Refusal(call, events, tools)
+    if hold is None:
+        return quoted(f"Next {refusal.repeat()}.")
+    reason = refusal.of(hold)
+    # A call that was only put off gets its refusal, and the record of that, if it is made again.
+    if hold.power == "ask" or (refusal.final and "rejection" not in call):
+        return ""
+    return "" if reason in (call["result"] or "") else reason
 
 
 class _Refusal:
@@ -48,9 +60,23 @@ class _Refusal:
         self.final = False
         """Whether some rule holds the call for a reason that no step would take away."""
 
-    def explain(self, block: Block) -> None:
-        text, before = block.rule.text, len(self.steps)
-        self.sentences.append(text if text[-1] in ".!?。" else f"{text}.")
+    def of(self, hold: Hold) -> str:
+        for block in hold.blocks[:MAX_RULES]:
+            self._explain(block, hold.power)
+        ending = self._next_steps(hold.power) if hold.power != "ask" else []
+        return quoted(" ".join([*dict.fromkeys(self.sentences), *ending]))
+
+    def repeat(self) -> str:
+        """The call itself, as a step. Some of its arguments alone would pass for all of them."""
+        name, args = self.call["name"], self.call["args"]
+        shown = {key: self._shown(key, value) for key, value in args.items()}
+        given = [f"{key} {value}" for key, value in shown.items() if value]
+        if len(given) < len(args):
+            given.append("the other arguments as before" if given else "the same arguments")
+        return f"call {name} with {_listed(given)}" if given else f"call {name}"
+
+    def _explain(self, block: Block, power: str) -> None:
+        text, before, start = block.rule.text, len(self.steps), len(self.sentences)
         causes = block.causes
         # A number that was worked out may give away what it was worked out from.
         private = bool(causes) and any(map(self._is_private, condition(block.rule.when).labels))
@@ -67,17 +93,26 @@ class _Refusal:
             for doubt in doubts:
                 if isinstance(doubt, Unknown):
                     self._doubt(doubt)
-        self.final |= len(self.steps) == before
+        has_steps = len(self.steps) > before
+        self.final |= not has_steps
+        # Until the look-up, nobody knows whether the rule applies. A small model that is shown it
+        # all the same recites it to the user, and stops.
+        if block.unknown is None or block.awaits or not has_steps or power != "forbid":
+            self.sentences.insert(start, text if text[-1] in ".!?。" else f"{text}.")
 
-    def next_steps(self, power: str) -> list[str]:
-        name, steps = self.call["name"], ", and ".join(dict.fromkeys(self.steps))
+    def _next_steps(self, power: str) -> list[str]:
+        """A step comes last where it can, since a small model acts on the last sentence."""
+        is_reply, steps = self.call["name"] == REPLY, ", and ".join(dict.fromkeys(self.steps))
         first = [f"First {steps}."] if steps else []
-        if name == REPLY:
-            again = "Then answer again." if steps else "Write another answer."
-            return [*first, again, "Say only what has really been done."]
-        if not self.final:
-            return [*first, f"Then call {name} again, if the rule allows it."]
-        if power == "challenge":
+        if is_reply and not self.final:
+            return [f"{steps[0].upper()}{steps[1:]} now."]
+        if is_reply:
+            return [
+                *first,
+                "That answer was not sent, so write another.",
+                "Say only what has really been done.",
+            ]
+        if not self.final or power == "challenge":
             return first
         ending = "Do not just try again. Do what the rule says, or tell the user why you cannot."
         return [*first, ending]

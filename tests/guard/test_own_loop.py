@@ -92,6 +92,38 @@ def test_the_agent_is_reminded_once_of_a_call_that_may_now_run(guard_with):
         told = [turn.check(name, {}) or turn.done("Fine.") for name in ("look", "verify", "look")]
     assert [REMINDER in text for text in told] == [False, True, False]
     assert "refund" in told[1] and "7" in told[1] and "hunter2" not in told[1]
+    assert told[1].endswith("order 7 and the other arguments as before.")
+
+
+def told_after(turn, name, result, **args):
+    assert turn.check(name, args) is None
+    return turn.done(result).partition(REMINDER)[2].strip()
+
+
+@pytest.mark.parametrize(
+    ("barred", "last"),
+    [(False, "Next call refund with order 7."), (True, "Here barred is true. Do not just try")],
+)
+def test_each_result_leads_a_held_call_one_step_on(guard_with, barred, last):
+    rule = forbid("about(action.about.order.buyer).barred")
+    with guard_with(rule).turn("Go.") as turn:
+        assert rule.text not in turn.check("refund", {"order": 7}).text
+        assert not told_after(turn, "get_time", "Noon.")
+        assert "look up" in told_after(turn, "get_order", {"order": 7, "buyer": "B12"}, order=7)
+        assert not told_after(turn, "get_time", "Noon.")
+        told = told_after(turn, "get_buyer", {"buyer": "B12", "barred": barred}, buyer="B12")
+    assert last in told and (rule.text in told) == barred
+
+
+def test_each_held_call_of_one_message_gets_its_reminder(guard_with):
+    with guard_with(forbid("action.about.order.sent")).turn("Go.") as turn:
+        turn.say(None)
+        assert turn.check("refund", {"order": 7}) and turn.check("refund", {"order": 8})
+        for order in (7, 8):
+            turn.say(None)
+            told = told_after(turn, "get_order", {"order": order, "sent": False}, order=order)
+            assert told == f"Next call refund with order {order}."
+            assert not told_after(turn, "refund", "Paid.", order=order)
 
 
 def test_a_person_agrees_to_a_call_but_not_to_a_forbidden_one(guard_with):

@@ -115,6 +115,13 @@ def test_the_agent_is_reminded_of_a_held_call_which_is_not_run_for_it(desk):
     assert desk.ran == ["told"] and REMINDER not in str(result)
 
 
+def test_the_agent_is_reminded_of_a_call_that_was_put_off(desk):
+    both = calling(("notify", {}), ("refund", {"amount": 5}))
+    desk.agent([forbid("!('notify' in done)")], both, "Done.").invoke(GO)
+    assert desk.prompts[1][-1].text.endswith(f"{REMINDER} Next call refund with amount 5.")
+    assert desk.ran == ["told"]
+
+
 def test_a_call_in_text_or_cut_short_is_sent_back_and_is_never_the_answer(desk):
     written = '{"name": "refund", "arguments": {"amount": 1}}'
     cut = REFUND.model_copy(update={"response_metadata": {"finish_reason": "length"}})

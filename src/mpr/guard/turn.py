@@ -10,7 +10,7 @@ from uuid import uuid4
 
 from typing_extensions import TypedDict
 
-from mpr.conversations.holds import CHALLENGED, POSTPONED, REFUSED, REMINDER
+from mpr.conversations.holds import CHALLENGED, POSTPONED, REFUSED, REMINDER, UNSENT
 from mpr.conversations.model import REPLY, Conversation, Event, Said, Tool, ToolCall, calls_in
 from mpr.conversations.readers.messages import arguments_of
 from mpr.conversations.results import settle
@@ -23,10 +23,10 @@ from mpr.guard.messages import messages_of
 from mpr.guard.reporting import logged, report_held
 from mpr.memory.recall.retrieval import call_query, rule_line
 from mpr.memory.rules.calls import CallRules, Hold, reply_call
-from mpr.memory.rules.refusals import rejection_of
+from mpr.memory.rules.refusals import rejection_of, reminder_of
 from mpr.records import Json, Rejection
 from mpr.rule import StoredRule, digest
-from mpr.text import one_line, quoted
+from mpr.text import quoted
 from mpr.verdicts import Verdict
 
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ class TurnState(TypedDict):
     shown: dict[str, str | None]
     """By an event's number: a result as the model saw it, where other middleware rewrote it."""
     recalled: list[str]
-    reminded: list[int]
+    reminded: list[str]
     stop: str | None
     """Why it ends without a whole answer, if it does."""
 
@@ -237,25 +237,17 @@ class Turn:
         return int(digest(["holdout", self.state["task"]])[:8], 16) < self.guard.holdout * 16**8
 
     def reminder(self) -> str:
-        """Names each held call that a later call has cleared the way for, once."""
+        """What to do next about each held call, where later results have changed that. Each thing
+        is said once."""
         state, lines = self.state, []
-        events = state["events"]
-        for number, call in enumerate(events[state["own"] :], state["own"]):
-            if call["type"] != "call" or call["status"] != "refused" or "parent" in call:
-                continue
-            since = calls_in(events[number + 1 :])
-            by_rule = "rejection" in call and call["rejection"]["rule"] is not None
-            made = any(each["name"] == call["name"] for each in since)
-            if not by_rule or made or call["name"] == REPLY or number in state["reminded"]:
-                continue
+        for call in _waiting(self.own_calls):
             with logged("check a held call again"):
-                again: ToolCall = {**call, "running": []}
-                worked = any(each["status"] == "ok" for each in since)
-                if worked and not self._rules().hold(again, self.past, False, self.tools):
-                    state["reminded"] = [*state["reminded"], number]
-                    args = self.guard.masked(str(call["args"]), self._conversation(events))
-                    lines.append(quoted(f"{call['name']} {one_line(args, 300)}"))
-        return "\n".join([REMINDER, *lines]) if lines else ""
+                hold = self._rules().hold({**call, "running": []}, self.past, False, self.tools)
+                text = reminder_of(hold, call, [*self.earlier, *self._as_shown()], self.tools)
+                if text and (key := digest([_key(call), text])[:16]) not in state["reminded"]:
+                    state["reminded"] = [*state["reminded"], key]
+                    lines.append(text)
+        return " ".join([REMINDER, *dict.fromkeys(lines)]) if lines else ""
 
     # Checking
 
@@ -321,7 +313,8 @@ class Turn:
         if hold:
             rejection = rejection_of(hold, call, [*self.earlier, *self._as_shown()], self.tools)
             challenged = hold.power == "challenge"
-            words = [CHALLENGED if challenged else REFUSED, rejection["reason"], note]
+            refused = UNSENT if call["name"] == REPLY else REFUSED
+            words = [CHALLENGED if challenged else refused, rejection["reason"], note]
             call["status"] = "challenged" if challenged else "refused"
             call["result"], call["rejection"] = " ".join(filter(None, words)), rejection
         self.state["events"].append(call)
@@ -572,6 +565,23 @@ def _is_put_off(call: ToolCall, batch: Sequence[tuple[str, str]], rules: CallRul
     elif call["id"] in ids[running:]:
         call["status"], call["result"] = "postponed", POSTPONED
     return call["status"] != "unanswered"
+
+
+def _waiting(calls: Sequence[ToolCall]) -> Iterator[ToolCall]:
+    """The calls that a rule held or put off, and that were not made again, although some other
+    call has worked since, or beside them."""
+    own = [call for call in calls if "parent" not in call and call["name"] != REPLY]
+    for number, call in enumerate(own):
+        by_rule = call["status"] == "refused" and call.get("rejection", {}).get("rule")
+        if not (by_rule or call["status"] == "postponed"):
+            continue
+        beside = [c for c in own if "message" in c and c["message"] == call.get("message")]
+        # To repeat one of a message's calls to a tool is not to make the others again.
+        others = [each["args"] for each in beside if each["args"] != call["args"]]
+        since = own[number + 1 :]
+        made = any(c["name"] == call["name"] and c["args"] not in others for c in since)
+        if not made and any(each["status"] == "ok" for each in [*since, *beside]):
+            yield call
 
 
 def _is_running(call: ToolCall) -> bool:

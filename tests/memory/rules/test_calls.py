@@ -115,7 +115,7 @@ def test_a_reply_is_held_only_by_rules_on_the_reply():
         True,
     ]
     assert [CallRules([claim]).may_hold_reply(each) for each in ([], paid)] == [True, False]
-    assert "First call verify. Then answer again." in told([tell], *paid, now=reply_call("Bye."))
+    assert told([tell], *paid, now=reply_call("Bye.")) == "Verify after a refund. Call verify now."
     # The way out of a false claim is not to make it true.
     assert "call refund" not in told([claim], now=reply_call("It is refunded."))
 
@@ -161,10 +161,10 @@ def test_a_refusal_names_all_that_is_missing_at_once():
     rules = [rule("!('verify' in done)", text="Verify first")]
     rules += [rule("action.about.invoice_id.paid < 9 || action.about.customer_id.barred")]
     assert told(rules) == (
-        "Verify first. No. No result so far shows a record with this `invoice_id`. "
+        "Verify first. No result so far shows a record with this `invoice_id`. "
         "No result so far shows a record with this `customer_id`. "
         'First call verify with customer_id 5, and call get_invoice with invoice_id "INV-1", and '
-        "call crm with customer_id 5. Then call refund again, if the rule allows it."
+        "call crm with customer_id 5."
     )
 
 
