@@ -31,8 +31,10 @@ def first_hit(visit: Visit, with_options: bool = False) -> float:
     start = visit.reset()
     results = visit.step(f"search[{start.task}]")
     page = visit.step(next(action for action in results.actions if action.startswith("open")))
+    offered = [action[len("choose[") : -1] for action in page.actions if "choose[" in action]
     for line in page.text.rpartition("\nPrice: ")[2].splitlines()[1:] if with_options else ():
-        values = line.partition(": ")[2].split(" | ")
+        # A value may hold the separator itself, so the line cannot just be split.
+        values = [value for value in offered if f"| {value} |" in f"| {line.partition(': ')[2]} |"]
         if named := [value for value in values if mentions(start.task, value)]:
             visit.step(f"choose[{max(named, key=len)}]")
     visit.step("buy")
