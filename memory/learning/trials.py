@@ -87,6 +87,8 @@ def contend(
             for rule in before.rules:
                 if _prunable(rule):
                     best = _without(best, [rule], play, winnable) or best
+            for group in _stand_ins(best.rules):
+                best = _without(best, group, play, winnable) or best
             if best is before:
                 break
     except OutOfTrials:
@@ -106,6 +108,16 @@ def defend(rules: Sequence[StoredRule], challenger: Contender, play: Play) -> Co
 
 def _prunable(rule: StoredRule) -> bool:
     return not rule.approved and not rule.from_miner
+
+
+def _stand_ins(rules: Sequence[StoredRule]) -> list[list[StoredRule]]:
+    """Groups in which one rule may do another's harm once that is gone, so that no trial of a
+    single rule shows it: the bans on one action, and one preference at several priorities."""
+    groups: dict[object, list[StoredRule]] = {}
+    for rule in filter(_prunable, rules):
+        key = (rule.effect, rule.action, rule.when if rule.effect == "prefer" else None)
+        groups.setdefault(key, []).append(rule)
+    return [group for group in groups.values() if len(group) > 1]
 
 
 def _suspects(rules: Sequence[StoredRule], wins: Sequence[Trail]) -> list[StoredRule]:

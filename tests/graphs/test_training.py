@@ -4,12 +4,13 @@ import re
 
 import pytest
 from places import ROOT
-from playing import STAY, WIN, edits, new_memory, play, scripted
+from playing import STAY, WIN, edits, learned, new_memory, play, scripted
 from vault import Vault
 
 import mpr
 from mpr.environment import traits_of
 from mpr.environments.loading import Sessions
+from mpr.memory.learning.trials import Result, contend
 from mpr.memory.mining.literals import action_literals
 from mpr.memory.mining.plans import shorten
 from mpr.memory.rules.game_facts import Trail
@@ -75,6 +76,32 @@ def test_trials_keep_a_bad_distillers_good_rules_and_drop_the_rest(tmp_path):
     enforced = {rule.text for rule in memory.rules("enforced")}
     assert enforced and enforced <= {rule["text"] for rule in GOOD}
     assert score(memory, tmp_path / "test") == 24
+
+
+@pytest.mark.parametrize(
+    "twins",
+    [
+        [{"effect": "forbid", "when": when} for when in ("step > 0", "action.repeats == 0")],
+        [{"effect": "prefer", "priority": priority} for priority in (45, 27)],
+    ],
+)
+def test_two_wrong_rules_that_hide_each_other_are_both_dropped(twins):
+    good = learned(effect="forbid", action="jump")
+    wrong = [
+        learned(action="grab", **each).model_copy(update={"id": f"wrong-{number}"})
+        for number, each in enumerate(twins)
+    ]
+
+    def scripted_trial(rules, tasks):
+        """Either wrong rule loses the first three tasks. Only the first in the list fires."""
+        fired = [good.id, *[rule.id for rule in rules if rule in wrong][:1]]
+        return {
+            task: Result(task, int(task) > 2 or not fired[1:], 0.5, dict.fromkeys(fired))
+            for task in tasks
+        }
+
+    best = contend([good, *wrong], [str(number) for number in range(12)], scripted_trial, [])
+    assert (best.rules, best.wins) == ([good], 12)
 
 
 def test_the_cap_on_trials_holds(tmp_path):
