@@ -76,29 +76,22 @@ class _Refusal:
         return f"call {name} with {_listed(given)}" if given else f"call {name}"
 
     def _explain(self, block: Block, power: str) -> None:
-        text, before, start = block.rule.text, len(self.steps), len(self.sentences)
-        causes = block.causes
-        # A number that was worked out may give away what it was worked out from.
-        private = bool(causes) and any(map(self._is_private, condition(block.rule.when).labels))
-        for cause in causes:
-            self.sentences += self._values(cause, private)
+        text, causes, before = block.rule.text, block.causes, len(self.steps)
+        start = len(self.sentences)
         if block.awaits:
             self.steps.append(f"wait for the result of {_listed(block.awaits)}")
         else:
+            self._unknowns(block, causes)
+            # Until the look-up, nobody knows whether the rule applies. A small model that is shown
+            # it all the same recites it to the user, and stops.
+            if block.unknown is not None and self.steps[before:] and power == "forbid":
+                return
             self._earlier_calls(block, causes)
-            explained = [self._missing(cause) for cause in causes]
-            doubts = [c.result for c, done in zip(causes, explained, strict=True) if not done]
-            if block.unknown is not None and not any(isinstance(c.result, Unknown) for c in causes):
-                doubts.append(block.unknown)
-            for doubt in doubts:
-                if isinstance(doubt, Unknown):
-                    self._doubt(doubt)
-        has_steps = len(self.steps) > before
-        self.final |= not has_steps
-        # Until the look-up, nobody knows whether the rule applies. A small model that is shown it
-        # all the same recites it to the user, and stops.
-        if block.unknown is None or block.awaits or not has_steps or power != "forbid":
-            self.sentences.insert(start, text if text[-1] in ".!?。" else f"{text}.")
+        # A number that was worked out may give away what it was worked out from.
+        private = bool(causes) and any(map(self._is_private, condition(block.rule.when).labels))
+        values = [each for cause in causes for each in self._values(cause, private)]
+        self.sentences[start:start] = [text if text[-1] in ".!?。" else f"{text}.", *values]
+        self.final |= len(self.steps) == before
 
     def _next_steps(self, power: str) -> list[str]:
         """A step comes last where it can, since a small model acts on the last sentence."""
@@ -190,6 +183,14 @@ class _Refusal:
         return Redactor(key=b"-").knowing(whole)
 
     # What is missing
+
+    def _unknowns(self, block: Block, causes: Sequence[Cause]) -> None:
+        doubts = [cause.result for cause in causes if not self._missing(cause)]
+        if block.unknown is not None and not any(isinstance(c.result, Unknown) for c in causes):
+            doubts.append(block.unknown)
+        for doubt in doubts:
+            if isinstance(doubt, Unknown):
+                self._doubt(doubt)
 
     def _missing(self, cause: Cause) -> bool:
         """Add what the test lacks, and how to get it. False if nothing is plainly lacking."""

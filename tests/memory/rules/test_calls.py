@@ -168,6 +168,15 @@ def test_a_refusal_names_all_that_is_missing_at_once():
     )
 
 
+def test_a_rule_that_may_not_apply_asks_only_for_the_look_up():
+    when = "action.args.amount > 9 && action.about.invoice_id.paid > 9 && !('verify' in done)"
+    assert told([when]) == (
+        "No result so far shows a record with this `invoice_id`. "
+        'First call get_invoice with invoice_id "INV-1".'
+    )
+    assert told([when], INVOICE).endswith("more than 9. First call verify with customer_id 5.")
+
+
 def test_a_refusal_gives_the_true_reason_for_a_result_that_was_not_seen():
     reason = told(["has(action.about.invoice_id)"], INVOICE | {"result": "x" * 1_000_001})
     assert "`get_invoice` is too long" in reason and "No result" not in reason
