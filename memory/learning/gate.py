@@ -29,7 +29,7 @@ from mpr.memory.rules.cel import condition
 from mpr.memory.rules.conditions import STOPPING, concerns
 from mpr.memory.rules.power import SURE, chance_above
 from mpr.memory.rules.vocabulary import Vocabulary, check_rule
-from mpr.memory.store.curation import packs_of
+from mpr.memory.store.legacy import packs_of
 from mpr.memory.store.snapshot import Snapshot
 from mpr.records import Edit, Json
 from mpr.rule import Proposal, Record, Rule, Source, Status, StoredRule, digest, rule_id

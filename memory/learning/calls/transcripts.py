@@ -216,6 +216,8 @@ def _outline(schema: Any, depth: int = 0) -> str:
             pass
         case _:
             return _json(schema)
+    if schema.get("default") is not None:
+        form += f" = {_json(schema['default'])}"
     about = one_line(str(schema.get("description", "")), 140)
     return f"{form} ({about})" if about and depth else form
 

@@ -515,9 +515,9 @@ def _amount_pairs(amounts: Sequence[Measure]) -> Iterator[Clause]:
             continue
         for share, words in _SHARES.items():
             test = f"{one.path} > {share} * {other.path}"
-            says, holds = f"{one.name} is more than {words} {other.name}", one.numbers / share
+            says, whole = f"{one.name} is more than {words} {other.name}", one.numbers / share
             yield from _of_columns(
-                "comparison", read, test, says, ~(holds <= other.numbers), FAR_FETCHED
+                "comparison", read, test, says, ~(whole <= other.numbers), FAR_FETCHED
             )
         for sign, words, combine in (("+", "plus", np.add), ("*", "times", np.multiply)):
             if "history" in one.path + other.path:

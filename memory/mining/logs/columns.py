@@ -340,7 +340,8 @@ def _part(
 def _items(many: Column, path: str, test: str, says: str) -> Column:
     lists = [value if isinstance(value, list | tuple) else () for value in many.values]
     calls = np.repeat(np.arange(len(lists)), [len(each) for each in lists])
-    values, tasks = [item for each in lists for item in each], [many.tasks[n] for n in calls]
+    values = [item for each in lists for item in each]
+    tasks = [many.tasks[n] for n in calls.tolist()]
     loop = Loop(many, test, says, calls)
     return Column(path, "", many.field, many.guards, values, tasks, many.price, loop)
 

@@ -281,7 +281,9 @@ class Cover:
         caught = np.flatnonzero(table.hits(found.clauses) & table.acted & failed[table.runs])
         # A clause that has no value to pick, such as "in the past", cannot single out a task.
         plain = all(PRICES[table.clauses[index].kind] <= PRICES["time"] for index in found.clauses)
-        if len({table.calls[index].task for index in caught}) < (2 if plain else MIN_TASKS):
+        if len({table.calls[index].task for index in caught.tolist()}) < (
+            2 if plain else MIN_TASKS
+        ):
             return False
         if len(found.clauses) > 1 and not self._remedies_work(found, others):
             return False

@@ -162,7 +162,7 @@ def _clustering(hits: Flags, calls: Sequence[Call]) -> Numbers:
     spread = np.zeros_like(share)
     for own in np.split(np.argsort(tasks), sizes.cumsum()[:-1]):
         spread += (hits[own].sum(axis=0) - len(own) * share) ** 2
-    return np.maximum(1.0, spread / (len(calls) * share * (1 - share)))
+    return np.asarray(np.maximum(1.0, spread / (len(calls) * share * (1 - share))))
 
 
 def _by_case(calls: list[Call]) -> list[Call]:

@@ -98,7 +98,7 @@ def show(
 ) -> None:
     """Show one rule: what it still needs, its history and its evidence."""
     from mpr.memory.learning.outcomes import needs
-    from mpr.memory.store.curation import packs_of
+    from mpr.memory.store.legacy import packs_of
 
     store = open_memory(memory, namespace, frozen=True, conversations=conversations)
     rule, snapshot = store.get(id), store.snapshot()

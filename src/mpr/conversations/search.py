@@ -140,8 +140,8 @@ def totals(store: ConversationStore, namespace: str | None) -> Totals:
     worst = (sa.func.count().filter(lines.c.worst == rank) for rank in (0, 2, 1))
     counted, called, judged = (sa.func.sum(lines.c[name]) for name in ("turns", "calls", "judged"))
     added = (sa.func.count(), counted, called, *worst, judged)
-    (row,) = store.rows(sa.select(*added)) or [[0] * len(added)]
-    return Totals(*(int(count or 0) for count in row))
+    rows = store.rows(sa.select(*added))
+    return Totals(*(int(count or 0) for count in (rows[0] if rows else [0] * len(added))))
 
 
 def tool_names(store: ConversationStore, namespace: str | None) -> list[str]:

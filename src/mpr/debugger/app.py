@@ -67,8 +67,9 @@ class Debugger(App[Exception | None]):
 
     def action_help(self) -> None:
         screens: dict[str, type[View]] = {"Everywhere": View, "The list": ListScreen}
+        screens |= {"Reading": Reader, "Rules": RuleScreen}
         sections = []
-        for title, screen in (screens | {"Reading": Reader, "Rules": RuleScreen}).items():
+        for title, screen in screens.items():
             lines = [
                 line(self.get_key_display(each), each.tooltip)
                 for each in cast(list[Binding], screen.BINDINGS)

@@ -194,7 +194,7 @@ class Turn:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if not self._ended:
-            self.end(kind and f"{kind.__name__} was raised")
+            self.end(f"{kind.__name__} was raised" if kind else None)
 
     # Recall
 

@@ -140,7 +140,8 @@ def _guard(model: Model, memory: Memory, **given: Any) -> Guard:
         return Guard(model, memory, **options)
     # The learner reads a turn from its record, which need last no longer than these rules do.
     folder = tempfile.mkdtemp(prefix="mpr-conversations-")
-    guard = Guard(model, memory, **options | {"conversations": folder})
+    options = {**options, "conversations": folder}
+    guard = Guard(model, memory, **options)
     guard.retention_days = min(guard.retention_days, 1)
     weakref.finalize(guard, _remove, folder, os.getpid())
     return guard
