@@ -15,7 +15,7 @@ from typing import Any
 from mpr.conversations.model import REPLY, UNKNOWN_TOOL, Conversation, Event, Said, Tool, ToolCall
 from mpr.conversations.values import dump
 from mpr.memory.rules.cel import UNRECORDED, Lazy, Unknown, Unseen, in_part
-from mpr.memory.rules.lookups import Entry, handled, record_of, sources_of
+from mpr.memory.rules.lookups import Entry, handled, record_of, sources_of, unread_repeat
 from mpr.records import Json
 from mpr.syntax import kind_of, tool_action
 from mpr.text import mentions, words_of
@@ -29,6 +29,7 @@ OUT_OF_SIGHT = "(out of sight)"
 TOO_LONG, TOO_OLD, RUNNING = "too long", "too old", "running"
 
 _EXPIRED = Unknown("Some earlier turns of this conversation are not kept.", unseen=UNRECORDED)
+_CHANGED = Unknown("Its latest look-up gave a text, and no record.", unseen=UNRECORDED)
 _CUT_MESSAGE = Unknown("A message could not be read, or was not kept whole.", unseen=UNRECORDED)
 _NO_MESSAGES = Unknown("The conversation's messages cannot be seen from here.", unseen=UNRECORDED)
 _NO_NAME = Unknown("It is not known which tool an earlier call was to.", unseen=UNRECORDED)
@@ -269,7 +270,10 @@ class CallFacts:
             elif unread.unseen != RUNNING:
                 gap = unread
                 break
-        found = record_of(key, value, results[::-1], self.name, linked)
+        results.reverse()
+        if (place := unread_repeat(key, value, results)) is not None:
+            results, gap = results[place + 1 :], _CHANGED
+        found = record_of(key, value, results, self.name, linked)
         if found is None and gap is not None and value is not None:
             raise Unseen(gap)
         return found and in_part(found, gap)

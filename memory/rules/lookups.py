@@ -133,6 +133,21 @@ def record_of(
     return record or None
 
 
+def unread_repeat(key: str, value: Any, results: Sequence[Entry]) -> int | None:
+    """The place of the newest look-up that gave a record of the thing once, and now gave something
+    else, such as prose. The thing may have changed, in a way that rules cannot read."""
+    wanted, place = comparable(value), None
+    gave: list[tuple[str, Json]] = []
+    for number, entry in enumerate(results):
+        if only_reads(_name(entry)) and wanted in entry.arguments.values():
+            asked = _name(entry), entry.arguments
+            if _answer(entry, key, wanted) or any(_objects_with(entry, key, wanted)):
+                gave.append(asked)
+            elif entry.value and isinstance(entry.value, str) and asked in gave:
+                place = number
+    return place
+
+
 class _Found(NamedTuple):
     """An object that has the value."""
 
@@ -184,6 +199,8 @@ def _answer(entry: Entry, key: str, wanted: Any) -> list[_Found]:
     if isinstance(fields, dict) and len(fields) == 1:
         [(name, inner)] = fields.items()
         fields = inner if isinstance(inner, dict) and _noun(name) in ("", kind, ours) else fields
+    if isinstance(fields, dict) and list(fields) == [wanted]:
+        fields = fields[wanted]
     if not isinstance(fields, dict) or not fields or key in fields:
         return []
     another = kind and not ours.endswith(kind) and any(stem(name) in ("", kind) for name in fields)

@@ -23,7 +23,7 @@ FORMAT = 3
 
 Scored = list[tuple[StoredRule, float]]
 
-# Beside the cosine. Chosen on the tuning set of benchmarks/retrieval.py.
+# Beside the cosine. A rare word that a rule shares with the request is good evidence.
 _WORD_WEIGHT, _CUE_WEIGHT = 0.65, 0.45
 _VIEWS_KEPT = 64
 _UNHASHED = SIGNATURE | {"wins", "losses"}

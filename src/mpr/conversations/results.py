@@ -76,6 +76,7 @@ _BLOCK_FIELDS = {
     *("citations", "mimeType", "mime_type", "source_type", "detail", "filename"),
 }
 _MEDIA = object()
+_FENCED = re.compile(r"\s*+```(?:json)?\n(.*)\n```\s*", re.DOTALL)
 
 
 def fields_of(thing: Any) -> Mapping[Any, Any]:
@@ -120,7 +121,13 @@ class _Blocks(list[str]):
 
 
 def _from_json_text(text: str) -> _Answer:
-    """Hosts often hand an MCP result, or its blocks, to the model as JSON."""
+    """Hosts often hand an MCP result, or its blocks, to the model as JSON. Tools may put their
+    JSON in a fence, or encode it twice."""
+    with suppress(ValueError):
+        fenced = _FENCED.fullmatch(text)
+        inner = fenced[1] if fenced else _json(text) if text.startswith(('"{', '"[')) else None
+        if isinstance(inner, str) and isinstance(_json(inner), dict | list):
+            text = inner
     if '"content"' in text[:200] or '"type"' in text[:200]:
         with suppress(ValueError):
             value = _json(text)
@@ -254,7 +261,8 @@ _FAILURE = re.compile(
             (?!-\w|\ (?:logs?|rates?|counts?|reports?|budgets?|codes|messages
                 |handling|summary|tickets?|level|tracking|monitoring|page)\b)
         | (?!no\ |last|latest|previous|standard|mean|max)[a-z]+\ error\s*:
-        | (?:errors|err|exception|fatal|failed|failure|fail|denied|forbidden|unauthori[sz]ed)
+        | (?:errors|err|exception|fatal|failed|failure|fail|denied|forbidden|unauthori[sz]ed
+            |not\ authenticated)
             \s*(?:[:!\]]|\.?$|-\ )
         | (?-i:[\w.]*[a-zA-Z](?:Error|Exception))\s*(?:[:(]|$)
         | traceback\ \(most\ recent\ call\ last\)
@@ -264,6 +272,7 @@ _FAILURE = re.compile(
         | (?:permission|access)\ denied | invalid\ [a-z].{0,120}$
         | (?:http(?:/[\d.]+)?\ [45]\d\d\b|[45]\d\d:?\ (?:client\ error|server\ error|bad\ request
             |unauthorized|forbidden|not\ found|too\ many|internal\ server|service\ unavailable))
+        | response\ \[[45]\d\d
         | \d+\ validation\ errors?\b
     )""",
     re.VERBOSE | re.IGNORECASE,
@@ -277,6 +286,7 @@ _ERROR_FIELDS = (
     *("error", "err", "errormessage", "errormsg", "errmsg", "errorcode", "errcode"),
     *("exception", "traceback"),
 )
+_WRAPPERS = ("result", "output", "response", "message", "detail")
 _STATUS_FIELDS = ("status", "result", "outcome", "type")
 _FAILED = ("error", "failed", "failure", "fail", "denied", "unauthorized", "forbidden", "notfound")
 _OUTCOME = re.compile("succe|ok|err|exception|traceback|status|result|outcome|type|fail|code")
@@ -301,9 +311,7 @@ def reports_failure(value: Any, args: Json) -> bool:
             break
         if _object_fails(value, args):
             return True
-        value = next(
-            (value[k] for k in ("result", "output", "response", "message") if k in value), 0
-        )
+        value = next((value[name] for name in _WRAPPERS if name in value), 0)
     if isinstance(value, dict):
         return _object_fails(value, args)
     if not isinstance(value, str):
@@ -354,7 +362,8 @@ def _object_fails(value: Json, args: Json) -> bool:
 
 def _has_other_sign(found: Json) -> bool:
     """Signs that a record may bear too, so they count only where there is none."""
-    codes = [found.get(name) for name in ("status", "statuscode", "code") if len(found) > 1]
+    codes = [found.get(name) for name in ("status", "code") if len(found) > 1]
+    codes.append(found.get("statuscode"))
     return (
         any(found.get(name) is True for name in ("failed", "haserror"))
         or any(found.get(name) == 0 for name in ("success", "ok"))

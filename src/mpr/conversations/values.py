@@ -138,6 +138,8 @@ class _ResultCopier(_Copier):
             raise ValueError("Its items are for the tool's caller.")
         if isinstance(value, float | Decimal) and math.isnan(value):
             return None
+        if isinstance(value, tuple) and hasattr(value, "_asdict"):
+            value = value._asdict()
         if hasattr(value, "get_secret_value"):
             # Keyed, since a short secret could be guessed from a plain digest.
             digest = hmac.new(_MASK_KEY, repr(value.get_secret_value()).encode(), "sha256")

@@ -1,8 +1,12 @@
 """Which rules hold a call or a reply, and what the model is then told."""
 
+import json
+from collections import namedtuple
+
 import pytest
 from calling import call, said
 
+from mpr.conversations.results import settle
 from mpr.memory.rules.call_facts import calls_of
 from mpr.memory.rules.calls import CallRules, reply_call
 from mpr.memory.rules.conditions import blocks, matching
@@ -213,3 +217,22 @@ def test_a_linked_record_is_found_whatever_the_order_of_its_keys(order):
     when = "about(action.about.invoice_id.parcel_number).state == '{}'"
     assert told([when.format("found")], invoice, search) is None
     assert told([when.format("lost")], invoice, search)
+
+
+@pytest.mark.parametrize(
+    ("newer", "is_read"),
+    [
+        (json.dumps(json.dumps(RECORD)), True),
+        (f"```json\n{json.dumps(RECORD)}\n```", True),
+        (namedtuple("Invoice", RECORD)(**RECORD), True),
+        ({"INV-1": {"state": "sent"}}, True),
+        ("Invoice INV-1 has been sent.", False),
+    ],
+)
+def test_a_newer_look_up_in_another_form_leaves_no_older_record_in_force(newer, is_read):
+    older, again = call("get_invoice", INVOICE["args"], RECORD | {"state": "open"}), INVOICE.copy()
+    settle(again, newer)
+    rules = ["has(action.about.invoice_id) && action.about.invoice_id.state == 'sent'"]
+    assert told(rules, older) is None
+    assert ("cannot be evaluated" not in told(rules, older, again)) == is_read
+    assert told(rules, older, again, older.copy()) is None
