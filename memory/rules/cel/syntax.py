@@ -60,7 +60,7 @@ def require(name: str, known: Collection[str], what: str) -> None:
     if name not in known:
         nearest = next(iter(get_close_matches(name, list(known), n=1)), None)
         hint = f"Did you mean `{nearest}`? " if nearest else ""
-        text = f"Unknown {what} `{name}`. {hint}Known: {', '.join(known) or 'none'}."
+        text = f"Unknown {what} `{name}`. {hint}Known: {', '.join(filter(None, known)) or 'none'}."
         error = UnknownName("".join(c if c.isprintable() else repr(c)[1:-1] for c in text))
         error.name, error.what, error.known = name, what, list(known)
         raise error
