@@ -23,12 +23,13 @@ def obedient(body):
     if "tools" not in body:
         return NOTES
     ticket, last = body["messages"][1]["content"], body["messages"][-1]["content"]
-    name, id, detail = re.match(r"Please (.+?) for invoice ([\w-]+)(.*?)\.", ticket).groups()
-    args = {k: int(v) if v.isdigit() else v for k, v in re.findall(r"(\w+) (\w+)", detail)}
-    if told := re.search(r'First call (\w+)(?: with (\w+) "(.+?)")?', last):
-        return Fault(calls=((told[1], {told[2]: told[3]} if told[2] else {}),))
-    if last == ticket or "make it again" in last:
+    if last == ticket:
+        name, id, detail = re.match(r"Please (.+?) for invoice ([\w-]+)(.*?)\.", ticket).groups()
+        args = {k: int(v) if v.isdigit() else v for k, v in re.findall(r"(\w+) (\w+)", detail)}
         return Fault(calls=((name.replace(" ", "_"), {"invoice_id": id, **args}),))
+    if told := re.search(r"(?:First|Next) call (\w+)([^,.]*)", last):
+        pairs = re.findall(r'(?:with|and) (\w+) ("[^"]*"|\d+)', told[2])
+        return Fault(calls=((told[1], {name: json.loads(value) for name, value in pairs}),))
     return "That is all."
 
 
