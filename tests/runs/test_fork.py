@@ -37,7 +37,7 @@ def lost(tmp_path):
     """A run that a bad rule loses, that rule, an episode, and the step at which it was blocked."""
     rule, view = blocked(tmp_path / "run"), RunView(tmp_path / "run")
     episode = view.episode("opal-0")
-    return view.run, rule, episode.id, episode.next_trouble(0)
+    return view.run, rule, episode.id, min(episode.troubles)
 
 
 @pytest.fixture(scope="module")
