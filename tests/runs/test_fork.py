@@ -88,7 +88,7 @@ def test_without_the_rule_that_blocked_a_step_the_fork_wins(lost):
     view = RunView(run.path.with_name("run-fork-1"))
     assert view.original()[1].first_difference(view.episode(forked["id"])) == step
     assert view.summary.model_calls == 2, "the shared steps were paid for by the original"
-    assert view.rules[rule].rule.status == "retired"
+    assert view.rule(rule).rule.status == "retired"
 
 
 def test_a_fork_takes_another_action_or_an_added_rule(lost):
