@@ -119,10 +119,11 @@ def record_of(
     if not stem(key):
         found = _of_one_kind(found, tool, wanted)
     looked_up = {each.kind for each in found if each.asked and only_reads(_name(each.entry))}
+    has_id = any(comparable(each.fields.get("id")) == wanted for each in found)
     own: dict[Entry, Json] = {}
     others = []
     for each in found:
-        if _is_the_thing(each, key, wanted, looked_up, linked):
+        if _is_the_thing(each, key, wanted, looked_up, has_id, linked):
             own.setdefault(each.entry, each.fields)
         else:
             others.append(each.fields)
@@ -207,9 +208,11 @@ def _answer(entry: Entry, key: str, wanted: Any) -> list[_Found]:
     return [] if another else [_Found(entry, fields, kind, asked=True)]
 
 
-def _is_the_thing(found: _Found, key: str, wanted: Any, looked_up: set[str], linked: bool) -> bool:
+def _is_the_thing(
+    found: _Found, key: str, wanted: Any, looked_up: set[str], has_id: bool, linked: bool
+) -> bool:
     """False for an object that only refers to it. `looked_up` are the kinds of object that came
-    back when the value itself was looked up."""
+    back when the value itself was looked up. `has_id`: some object has the value as its `id`."""
     _, fields, kind, asked = found
     ours, is_id = stem(key), name_parts(key)[-1:] == ("id",)
     if not ours or comparable(fields.get(key)) != wanted:
@@ -222,6 +225,9 @@ def _is_the_thing(found: _Found, key: str, wanted: Any, looked_up: set[str], lin
     # A receipt has an id of its own, but answers a call about our thing.
     if asked or (kind and kind in looked_up):
         return True
+    # A charge names its card, but the charge's amount is not the card's.
+    if kind and has_id:
+        return False
     has_own_key = bool(kind) and any(stem(name) in ("", kind) for name in fields)
     if linked:
         return not has_own_key and next(iter(fields)) == key

@@ -167,6 +167,14 @@ def test_about_gathers_what_is_known_of_one_thing(earlier, n):
     assert answer("action.about.invoice_id.n", ONE, *earlier) == n
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_charge_that_names_a_card_is_no_part_of_the_cards_record(order):
+    card, args = {"id": "card_71", "amount": 90}, {"card_id": "card_71"}
+    user = ("get_user", {"user_id": 3}, {"user_id": 3, "wallet": {"card_71": card}})
+    bought = ("get_order", {"order_id": 5}, {"order_id": 5, "charges": [args | {"amount": 10}]})
+    assert answer("action.about.card_id", args, *[user, bought][::order]) == card
+
+
 def test_an_argument_named_id_is_about_the_kind_that_its_tool_names():
     user, order = {"id": 7, "admin": True}, {"id": 7, "admin": False, "total": 5}
     earlier = ("get_user", {"id": 7}, user), ("get_order", {"id": 7}, order)
