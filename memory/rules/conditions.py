@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
-from mpr.conversations.model import REPLY
+from mpr.conversations.model import REPLY, holders
 from mpr.errors import InputError
 from mpr.memory.rules.call_facts import CallFacts
 from mpr.memory.rules.cel import UNRECORDED, Cause, Condition, Unknown, condition
@@ -49,10 +49,8 @@ class Block:
         """For a back-test: the record lacks a fact that the live guard may well have had."""
         if self.unknown is None or self.unknown.unseen != UNRECORDED:
             return False
-        held = (
-            self.candidate.call.get("rejection") if isinstance(self.candidate, CallFacts) else None
-        )
-        return not (held and self.rule_id and held["rule"] == self.rule_id)
+        held = holders(self.candidate.call) if isinstance(self.candidate, CallFacts) else []
+        return self.rule_id not in held
 
     @property
     def causes(self) -> list[Cause]:

@@ -29,7 +29,11 @@ def rejection_of(
 ) -> Rejection:
     """Its `reason` is for the model, and holds no secret and nothing of the host's `context`.
     Among `events`, mark as `cut` each result that the model was not shown whole."""
-    return hold.blocks[0].rejection() | {"reason": _Refusal(call, events, tools or {}).of(hold)}
+    rejection = hold.blocks[0].rejection()
+    rejection["reason"] = _Refusal(call, events, tools or {}).of(hold)
+    if len(hold.rule_ids) > 1:
+        rejection["rules"] = hold.rule_ids
+    return rejection
 
 
 def reminder_of(

@@ -7,9 +7,10 @@ from functools import lru_cache
 
 from mpr.conversations.episodes import conversation_of
 from mpr.conversations.model import REPLY, Tool
-from mpr.conversations.values import parse
+from mpr.conversations.values import maps_in, parse
 from mpr.errors import InputError
 from mpr.memory.rules.cel import UnknownName, condition, require
+from mpr.memory.rules.lookups import only_reads
 from mpr.records import Episode, Json, Seen
 from mpr.rule import Rule
 from mpr.syntax import syntax_of
@@ -179,6 +180,39 @@ def _check(rule: Rule, vocabulary: Vocabulary) -> None:
             require(action, vocabulary.actions, "action")
     if rule.when:
         condition(rule.when).check(vocabulary.schema(rule.actions))
+        _check_fields(rule, vocabulary.tools or {})
+
+
+def _check_fields(rule: Rule, tools: Mapping[str, Tool]) -> None:
+    """An example may lack optional fields, so only a slip is refused. And a look-up whose result
+    nothing describes may give any field."""
+    returned = {name: fields_returned(tool) for name, tool in tools.items()}
+    if all(fields for name, fields in returned.items() if only_reads(name)):
+        known = sorted(set[str]().union(*returned.values()))
+        for name in sorted(fields_read(rule)):
+            if any(_is_slip(name, each) for each in known):
+                require(name, known, "field of a result")
+
+
+def fields_read(rule: Rule) -> set[str]:
+    """The names that it reads in results, at any depth."""
+    read: set[str] = set()
+    for label in condition(rule.when).labels if rule.when else ():
+        match label.replace("[]", "").split("."):
+            case ["action", "about", _, *names] | ["history", "result", *names]:
+                read.update(names)
+            case ["results", _, *names]:
+                read.update(names)
+            case [record, *names] if record.startswith("about("):
+                read.update(names)
+    return read
+
+
+def fields_returned(tool: Tool) -> set[str]:
+    """The names in its output schema and its example, at any depth."""
+    listed = (each.get("properties") for each in maps_in(tool.get("returns")))
+    objects = [*maps_in(tool.get("example")), *(each for each in listed if isinstance(each, dict))]
+    return {name for each in objects for name in each}
 
 
 @lru_cache(maxsize=4096)

@@ -17,6 +17,7 @@ from typing_extensions import TypedDict
 import mpr
 from mpr.cli import app
 from mpr.config import Config
+from mpr.conversations.readers.tools import read_schemas
 from mpr.errors import BudgetSpent, ContextOverflow, InputError
 from mpr.learning import judge
 from mpr.memory.learning.calls.corpus import without_examples
@@ -189,6 +190,25 @@ def test_a_policy_needs_no_logs_and_says_what_it_does_not_cover():
     # The example's fields are still known.
     said = mpr.learn(None, Teacher(policy=[QUOTING]).model, rules, sentence="Do not overpay.")
     assert said["rules"] and not said["advice"]
+
+
+def test_what_needs_approval_becomes_a_rule_that_asks():
+    teacher, rules = Teacher(policy=[QUOTING | {"effect": "ask"}]), memory()
+    mpr.learn(None, teacher.model, rules, policy=POLICY, schemas=SCHEMAS)
+    assert '"ask"' in teacher.prompts[0]
+    [rule] = rules.rules()
+    assert not rule.approved and rules.approve(rule.id).effect == "ask"
+
+
+def test_a_slip_in_a_results_field_is_refused_once_every_look_up_is_described():
+    def add(field, *tools):
+        rules, get = memory(), SCHEMAS[0] | {"name": "get_order"}
+        rules.remember_tools(without_examples(read_schemas([get, REFUND, *tools])))
+        return rules.add(forbid(f"has(action.about.order.{field})"))
+
+    with pytest.raises(InputError, match="Did you mean `total`"):
+        add("totla")
+    assert add("discount").approved and add("totals", LOOK | {"name": "get_user"}).approved
 
 
 def test_what_a_first_reading_of_the_policy_missed_is_asked_about():
@@ -433,6 +453,7 @@ def test_a_capped_run_resumes_and_asks_nothing_twice(tmp_path):
         ([logged("a", refund(1))], {}, "mpr judge.*--score"),
         (None, {}, "--policy FILE --schemas"),
         (None, {"policy": POLICY}, "Add --model"),
+        (shop(), {"schemas": "tools.py"}, "pass the functions"),
         (shop(), {"tools": "("}, "--tools"),
         (shop(), {"tools": "cancel"}, "They are: look, refund"),
         (shop(), {"max_false_blocks": 5}, "0.05"),

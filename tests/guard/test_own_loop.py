@@ -11,6 +11,7 @@ from scripted import ScriptedModel
 import mpr
 from mpr.conversations.holds import REMINDER
 from mpr.conversations.model import calls_in
+from mpr.debugger.impact import Impact
 from mpr.errors import InputError
 from mpr.guard.guard import GIVING_UP
 
@@ -50,6 +51,16 @@ def test_from_a_failure_through_feedback_to_a_block(guard_with):
     assert LIMIT.text in paying(guard, 900)[1]
     guard.memory().approve(decision["rule"])
     assert paying(guard, "900")[2].rule == decision["rule"] and paying(guard, 5)[2] is None
+
+
+def test_a_call_that_two_rules_hold_counts_for_both(guard_with):
+    guard = guard_with(TOTAL, VERIFIED)
+    run_id, _, _ = paying(guard, 900)
+    guard.feedback(run_id, passed=True)
+    rules, impact = guard.memory().rules(), Impact({}, {})
+    impact.add_thread([guard.store.get("default", run_id)])
+    assert {each["id"]: each["held"] for each in impact.json()["rules"]} == {r.id: 1 for r in rules}
+    assert [rule.fired for rule in rules] == [1, 1]
 
 
 def test_one_customers_lesson_is_shown_and_challenges_in_their_thread_alone(guard_with):

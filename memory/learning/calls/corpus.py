@@ -3,7 +3,7 @@
 import heapq
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import zip_longest
 from typing import Any, TypeVar
@@ -11,10 +11,11 @@ from typing import Any, TypeVar
 from mpr.conversations.model import REPLY, Conversation, Said, Tool, calls_in, searched
 from mpr.conversations.redaction import Redactor
 from mpr.conversations.results import result_value
+from mpr.conversations.values import maps_in
 from mpr.memory.learning.backtest import CallTrail
 from mpr.memory.learning.particulars import COMMON_TO, quoted_data
 from mpr.memory.rules.call_facts import CallFacts, calls_of
-from mpr.memory.rules.vocabulary import Vocabulary
+from mpr.memory.rules.vocabulary import Vocabulary, fields_returned
 from mpr.records import Json
 from mpr.rule import digest
 from mpr.text import words_of
@@ -155,10 +156,8 @@ class Corpus:
     @cached_property
     def result_fields(self) -> set[str]:
         """The names of the fields, at any depth, that any tool is known to return."""
-        fields = {key for each in _maps(list(self.results.values())) for key in each}
-        schemas = _maps([tool.get("returns") for tool in self.tools.values()])
-        listed = (each.get("properties") for each in schemas)
-        return fields.union(*(each for each in listed if isinstance(each, dict)))
+        fields = {key for each in maps_in(list(self.results.values())) for key in each}
+        return fields.union(*map(fields_returned, self.tools.values()))
 
     @cached_property
     def system_prompt(self) -> str:
@@ -244,16 +243,6 @@ def texts_by(speaker: str, conversation: Conversation) -> list[str]:
 def in_turn(piles: Iterable[Iterable[T]]) -> list[T]:
     """The first of each pile, then the second of each, and so on."""
     return [each for row in zip_longest(*piles) for each in row if each is not None]
-
-
-def _maps(value: Any) -> Iterator[dict[str, Any]]:
-    queue = [value]
-    for each in queue:
-        if isinstance(each, dict):
-            yield each
-            queue.extend(each.values())
-        elif isinstance(each, list):
-            queue.extend(each)
 
 
 def _held_out(trails: Iterable[CallTrail], share: float) -> set[str]:

@@ -34,7 +34,7 @@ from mpr.memory.rules.call_facts import CallFacts, calls_of
 from mpr.memory.rules.cel import condition
 from mpr.memory.rules.conditions import blocks, concerns
 from mpr.memory.rules.examples import broken_examples
-from mpr.memory.rules.vocabulary import CALL_FACTS, check_rule
+from mpr.memory.rules.vocabulary import CALL_FACTS, check_rule, fields_read
 from mpr.memory.store.snapshot import Snapshot
 from mpr.models.chat import Chat, ask
 from mpr.models.replies import read_json
@@ -246,16 +246,7 @@ class Distiller:
 
     def _guessed_fields(self, rule: Rule) -> list[str]:
         """The fields of results that it reads, and that no schema, example or log has."""
-        read: set[str] = set()
-        for label in condition(rule.when).labels if rule.when else ():
-            match label.replace("[]", "").split("."):
-                case ["action", "about", _, *names] | ["history", "result", *names]:
-                    read.update(names)
-                case ["results", _, *names]:
-                    read.update(names)
-                case [record, *names] if record.startswith("about("):
-                    read.update(names)
-        return sorted(read - self.corpus.result_fields)
+        return sorted(fields_read(rule) - self.corpus.result_fields)
 
     def _check_it_runs(self, rule: Rule) -> None:
         """A record that was never looked up is a finding. A field that none has is a mistake."""

@@ -106,6 +106,13 @@ class Conversation(TypedDict):
     """Why it broke off, if it did."""
 
 
+def holders(call: ToolCall) -> list[str]:
+    """The rules that held a call or a reply. A log may not name them."""
+    if (rejection := call.get("rejection")) is None:
+        return []
+    return rejection.get("rules") or ([rejection["rule"]] if rejection["rule"] else [])
+
+
 def calls_in(events: list[Event]) -> list[ToolCall]:
     return [event for event in events if event["type"] == "call"]
 

@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from typing_extensions import TypedDict
 
 from mpr import sql
-from mpr.conversations.model import REPLY, Conversation, Event, Tool, calls_in, searched
+from mpr.conversations.model import REPLY, Conversation, Event, Tool, calls_in, holders, searched
 from mpr.conversations.redaction import Redactor, mentions
 from mpr.conversations.values import dump, parse
 from mpr.conversations.values import whole as encodable
@@ -274,8 +274,8 @@ def rules_in(events: Sequence[Event]) -> Iterator[str]:
     """The rules that held these calls and replies, or would have."""
     for event in events:
         yield from event.get("shadow", ())
-        if event["type"] == "call" and "rejection" in event and event["rejection"]["rule"]:
-            yield event["rejection"]["rule"]
+        if event["type"] == "call":
+            yield from holders(event)
 
 
 def folded(text: str) -> str:

@@ -312,3 +312,14 @@ class _PythonText:
 
 def _model(found: Json) -> Any:
     return found["root"] if found.keys() == {"root"} else found
+
+
+def maps_in(value: Any) -> Iterator[dict[str, Any]]:
+    """Every object within a JSON value, at any depth."""
+    queue = [value]
+    for each in queue:
+        if isinstance(each, dict):
+            yield each
+            queue.extend(each.values())
+        elif isinstance(each, list):
+            queue.extend(each)

@@ -4,10 +4,19 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from mpr.conversations.model import RAN, REPLY, Conversation, Event, Said, ToolCall, calls_in
+from mpr.conversations.model import (
+    RAN,
+    REPLY,
+    Conversation,
+    Event,
+    Said,
+    ToolCall,
+    calls_in,
+    holders,
+)
 from mpr.conversations.readers import summary_of
 from mpr.conversations.redaction import MASK
-from mpr.debugger.impact import HELD, holders
+from mpr.debugger.impact import HELD
 from mpr.debugger.review import Review, call_text, mark_line, signature, when
 from mpr.debugger.views import (
     TONES,

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from datetime import date, timedelta
 from math import hypot, sqrt
 
-from mpr.conversations.model import REPLY, Conversation, Event, ToolCall
+from mpr.conversations.model import REPLY, Conversation, Event, ToolCall, holders
 from mpr.debugger.views import (
     Chart,
     Line,
@@ -39,13 +39,6 @@ MAX_DAYS, LINES_SHOWN, Z = 21, 10, 1.96
 
 Marks = Mapping[tuple[str, str, str], Mark]
 """By the ids of a rule, a turn and a call."""
-
-
-def holders(call: ToolCall) -> list[str]:
-    """The rules that held a call or a reply. A log may not name them."""
-    if (rejection := call.get("rejection")) is None:
-        return []
-    return rejection.get("rules") or ([rejection["rule"]] if rejection["rule"] else [])
 
 
 @dataclass

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from weakref import WeakValueDictionary
 
-from mpr.conversations.model import Conversation, calls_in
+from mpr.conversations.model import Conversation, calls_in, holders
 from mpr.conversations.store import ConversationStore
 from mpr.conversations.tables import Judgement, feedback_key, now
 from mpr.errors import InputError
@@ -212,8 +212,7 @@ class Learner:
 
 def evidence_of(turn: Conversation) -> list[tuple[str, Evidence]]:
     """From one turn's own events. With no verdict, that a rule was recalled says nothing."""
-    held = (call["rejection"]["rule"] for call in calls_in(turn["events"]) if "rejection" in call)
-    fired = Counter(id_ for id_ in held if id_)
+    fired = Counter(id_ for call in calls_in(turn["events"]) for id_ in holders(call))
     shadow = Counter(id_ for event in turn["events"] for id_ in event.get("shadow", ()))
     recalled = turn.get("recalled", [])
     return [

@@ -65,6 +65,11 @@ def definitions_in(source: Schemas) -> Definitions:
     where, given = "The schemas", source
     if isinstance(source, str | os.PathLike):
         where = str(source)
+        if Path(source).suffix == ".py":
+            raise InputError(
+                f"{where} is Python, and is not run. {_FORMS} Or pass the functions themselves, as "
+                "in mpr.learn(..., schemas=[refund])."
+            )
         text = read_user_file(Path(source).expanduser(), MAX_SCHEMAS, "file of schemas")
         try:
             given = parse(text)
