@@ -60,7 +60,10 @@ def test_a_call_that_two_rules_hold_counts_for_both(guard_with):
     rules, impact = guard.memory().rules(), Impact({}, {})
     impact.add_thread([guard.store.get("default", run_id)])
     assert {each["id"]: each["held"] for each in impact.json()["rules"]} == {r.id: 1 for r in rules}
-    assert [rule.fired for rule in rules] == [1, 1]
+    assert [each.fired for r in rules for each in guard.memory().snapshot().evidence(r.id)] == [
+        1,
+        1,
+    ]
 
 
 def test_one_customers_lesson_is_shown_and_challenges_in_their_thread_alone(guard_with):

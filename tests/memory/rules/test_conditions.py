@@ -39,6 +39,8 @@ def test_the_facts_of_an_action():
         "handled": ("visit", "give"),
         "seen": ("key",),
         "leads": ("key",),
+        "quoted": (),
+        "position": -1,
     }
     failed = now.about("give pen 1 to cook 1")
     assert (failed["named"], failed["recent"], failed["handled"]) == ((), True, ())
