@@ -63,10 +63,11 @@ def test_evicted_tenants_keep_no_socket(chroma, tmp_path, monkeypatch):
     monkeypatch.setattr(memories, "MEMORIES_KEPT", 1)
     before = sockets()
     shop = Shop(tmp_path, memory=chroma.url, conversations=tmp_path, namespace=str)
-    for tenant in "abcd":
+    for tenant in "abcdef":
         shop.run(refund(5), context=tenant)
-    assert shop.ran == [5] * 4
-    wait_for(lambda: sockets() <= before + 1, 30)
+    assert shop.ran == [5] * 6
+    # The one that is kept has a socket for each thread that used it at once.
+    wait_for(lambda: sockets() <= before + 3, 30)
 
 
 def test_a_vanished_memory_refuses_calls(tmp_path):

@@ -218,7 +218,7 @@ class Desk:
             for message in reversed(messages):
                 if message.type != "tool":
                     break
-                if message.text == POSTPONED:
+                if message.text.startswith(POSTPONED):
                     again.insert(0, message.tool_call_id + "+")
             ids = again or ([call.id for call in batches.pop(0)] if batches else [])
             return AIMessage("" if ids else "Done.", tool_calls=list(map(self._sent, ids)))

@@ -30,7 +30,7 @@ def replay(log, memory, folder, checkpointed):
     waiting, ran = deque(), set()
 
     def reply(prompt):
-        again = {m.tool_call_id for m in prompt[-20:] if m.text == POSTPONED} - ran
+        again = {m.tool_call_id for m in prompt[-20:] if m.text.startswith(POSTPONED)} - ran
         if again:
             ran.update(again)
             asked = next(m for m in reversed(prompt) if m.type == "ai").tool_calls
