@@ -53,6 +53,18 @@ def reminder_of(
     return "" if reason in (call["result"] or "") else reason
 
 
+def step_of(
+    hold: Hold | None, call: ToolCall, events: Sequence[Event], tools: Mapping[str, Tool]
+) -> str:
+    """The one call that would take a held call further. Empty if no call would."""
+    refusal = _Refusal(call, events, tools)
+    if hold is None:
+        return quoted(refusal.repeat())
+    refusal.of(hold)
+    step = next(iter(refusal.steps), "") if hold.power == "forbid" and not refusal.final else ""
+    return quoted(step) if step.startswith("call ") else ""
+
+
 class _Refusal:
     def __init__(self, call: ToolCall, events: Sequence[Event], tools: Mapping[str, Tool]) -> None:
         self.call, self.events, self.tools = call, events, tools

@@ -15,7 +15,7 @@ from middleware_shop import forbid
 from scripted import ScriptedModel, in_turn
 
 import mpr
-from mpr.conversations.holds import REMINDER
+from mpr.conversations.holds import REMINDER, UNSENT
 from mpr.conversations.model import calls_in
 from mpr.guard.guard import GIVING_UP
 from mpr.integrations.model_calls import NO_VALID_CALL
@@ -38,7 +38,7 @@ class Desk:
     def __init__(self, kind, folder):
         self.kind, self.folder, self.prompts, self.ran = kind, folder, [], []
 
-    def agent(self, rules, *replies):
+    def agent(self, rules, *replies, **options):
         def refund(amount: int) -> str:
             """Pay back."""
             return str(self.ran.append(amount))
@@ -57,11 +57,10 @@ class Desk:
             return made if isinstance(made, str) else made.model_copy(deep=True)
 
         model = (Streaming if rules else ScriptedModel)(reply=answer)
-        self.guard = mpr.RuleMiddleware(None, memory, conversations=self.folder)
+        options["conversations"] = self.folder
+        self.guard = mpr.RuleMiddleware(None, memory, **options)
         if self.kind == "chat":
-            return mpr.create_agent(
-                model, [refund, notify], memory=memory, conversations=self.folder
-            )
+            return mpr.create_agent(model, [refund, notify], memory=memory, **options)
         return create_agent(model, [refund, notify], middleware=[self.guard])
 
     def calls(self, run_id):
@@ -113,6 +112,22 @@ def test_the_agent_is_reminded_of_a_held_call_which_is_not_run_for_it(desk):
     result = agent.invoke(GO)
     assert [REMINDER in prompt[-1].text for prompt in desk.prompts] == [False, False, True]
     assert desk.ran == ["told"] and REMINDER not in str(result)
+
+
+@pytest.mark.parametrize(
+    ("when", "nudge", "steps"),
+    [
+        ("!('notify' in done)", True, ["notify", "refund with amount 5"]),
+        ("!('notify' in done)", None, []),
+        ("!('notify' in done) || action.args.amount > 1", False, []),
+        ("action.args.amount > 1", True, []),
+    ],
+)
+def test_a_nudge_asks_for_each_step_that_would_let_a_held_call_run(desk, when, nudge, steps):
+    result = desk.agent([forbid(when)], REFUND, NOTIFY, "No.", nudge=nudge).invoke(GO)
+    nudges = [prompt[-1].text for prompt in desk.prompts[1:] if prompt[-1].type == "human"]
+    assert nudges == [f"{UNSENT} Call {step} now." for step in steps]
+    assert desk.ran == ["told"] and UNSENT not in str(result)
 
 
 def test_the_agent_is_reminded_of_a_call_that_was_put_off(desk):

@@ -71,6 +71,7 @@ class Guard:
         holdout: float = 0,
         recall_tokens: int = 2000,
         recall_enforced: bool = True,
+        nudge: bool | None = None,
         facts: Callable[..., Any] | None = None,
         failed: FailureTest | None = None,
         clock: Callable[[], datetime] = datetime.now,
@@ -82,6 +83,7 @@ class Guard:
             0, max_refusals=max_refusals, retention_days=retention_days, recall_tokens=recall_tokens
         )
         check_switches(challenge=challenge, trusted=trusted, recall_enforced=recall_enforced)
+        check_switches(nudge=False if nudge is None else nudge)
         if type(holdout) not in (int, float) or not 0 <= holdout <= 1:
             raise InputError(f"`holdout` is a share from 0 to 1, such as 0.1, not {holdout!r}.")
         _check_function("evaluator", evaluator, "the turn's messages", 1)
@@ -93,7 +95,7 @@ class Guard:
         self._facts_take = _check_function("facts", facts, "the context and the call", 2, 1, 0)
 
         self.evaluator, self.max_refusals, self.challenge = evaluator, max_refusals, challenge
-        self.holdout, self.retention_days = holdout, retention_days
+        self.holdout, self.retention_days, self.nudge = holdout, retention_days, nudge
         self.recall_tokens, self.recall_enforced = recall_tokens, recall_enforced
         self.failed = failed and partial(_has_failed, failed)
         self._give_up, self._facts, self._clock = give_up, facts, clock

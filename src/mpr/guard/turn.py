@@ -1,7 +1,7 @@
 """One turn of a guarded agent, from a request to its reply: recall, check and record."""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -23,7 +23,7 @@ from mpr.guard.messages import messages_of
 from mpr.guard.reporting import logged, report_held
 from mpr.memory.recall.retrieval import call_query, rule_line
 from mpr.memory.rules.calls import CallRules, Hold, reply_call
-from mpr.memory.rules.refusals import rejection_of, reminder_of
+from mpr.memory.rules.refusals import rejection_of, reminder_of, step_of
 from mpr.records import Json, Rejection
 from mpr.rule import StoredRule, digest
 from mpr.text import quoted
@@ -239,15 +239,25 @@ class Turn:
     def reminder(self) -> str:
         """What to do next about each held call, where later results have changed that. Each thing
         is said once."""
-        state, lines = self.state, []
-        for call in _waiting(self.own_calls):
+        waiting = (call for call, moved_on in _waiting(self.own_calls) if moved_on)
+        lines = dict.fromkeys(self._untold(waiting, reminder_of))
+        return " ".join([REMINDER, *lines]) if lines else ""
+
+    def nudge(self) -> str:
+        """The one call that takes a held call further, to send as a message of its own. A small
+        model that reads it in a result passes it on to the user. Each step is asked for once."""
+        step = next(self._untold((call for call, _ in _waiting(self.own_calls)), step_of), "")
+        return step and f"{UNSENT} {step[0].upper()}{step[1:]} now."
+
+    def _untold(self, calls: Iterable[ToolCall], words: Callable[..., str]) -> Iterator[str]:
+        for call in calls:
+            text = ""
             with logged("check a held call again"):
                 hold = self._rules().hold({**call, "running": []}, self.past, False, self.tools)
-                text = reminder_of(hold, call, [*self.earlier, *self._as_shown()], self.tools)
-                if text and (key := digest([_key(call), text])[:16]) not in state["reminded"]:
-                    state["reminded"] = [*state["reminded"], key]
-                    lines.append(text)
-        return " ".join([REMINDER, *dict.fromkeys(lines)]) if lines else ""
+                text = words(hold, call, [*self.earlier, *self._as_shown()], self.tools)
+            if text and (key := digest([_key(call), text])[:16]) not in self.state["reminded"]:
+                self.state["reminded"] = [*self.state["reminded"], key]
+                yield text
 
     # Checking
 
@@ -567,9 +577,9 @@ def _is_put_off(call: ToolCall, batch: Sequence[tuple[str, str]], rules: CallRul
     return call["status"] != "unanswered"
 
 
-def _waiting(calls: Sequence[ToolCall]) -> Iterator[ToolCall]:
-    """The calls that a rule held or put off, and that were not made again, although some other
-    call has worked since, or beside them."""
+def _waiting(calls: Sequence[ToolCall]) -> Iterator[tuple[ToolCall, bool]]:
+    """The calls that a rule held or put off, and that were not made again. With each, whether some
+    other call has worked since, or beside it."""
     own = [call for call in calls if "parent" not in call and call["name"] != REPLY]
     for number, call in enumerate(own):
         by_rule = call["status"] == "refused" and call.get("rejection", {}).get("rule")
@@ -580,8 +590,8 @@ def _waiting(calls: Sequence[ToolCall]) -> Iterator[ToolCall]:
         others = [each["args"] for each in beside if each["args"] != call["args"]]
         since = own[number + 1 :]
         made = any(c["name"] == call["name"] and c["args"] not in others for c in since)
-        if not made and any(each["status"] == "ok" for each in [*since, *beside]):
-            yield call
+        if not made:
+            yield call, any(each["status"] == "ok" for each in [*since, *beside])
 
 
 def _is_running(call: ToolCall) -> bool:

@@ -57,6 +57,9 @@ class ModelStep:
         self.rules = turn.recall()
         self.system = with_rules(system, rules_block(self.rules))
         self.messages = _with_reminder(list(messages), turn)
+        nudges = "smollm" in actor.casefold() if guard.nudge is None else guard.nudge
+        if nudges and (nudge := turn.nudge()):
+            self.messages.append(HumanMessage(nudge))
         self.reply = self._given_up()
         """None until there is one to keep."""
         self._may_be_held = turn.may_hold_reply()
