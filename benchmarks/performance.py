@@ -1,4 +1,4 @@
-"""Every figure of docs/performance.md, in one run, as a Markdown table."""
+"""Throughput, the cost of a step, memory and start-up for games, as one Markdown table."""
 
 import memory_use
 import startup

@@ -1,5 +1,5 @@
 format: 1
-description: "Model-written rules for ALFWorld, exported unedited from one training run on 60 valid_train games: the lexical actor, the miner off, and a Claude model as reflector and distiller, which saw the product's prompts and nothing else (8 calls). That model may know ALFWorld from its own training. docs/results.md has the command and the scores."
+description: "Model-written rules for ALFWorld, exported unedited from one training run on 60 valid_train games: the lexical actor, the miner off, and a Claude model as reflector and distiller, which saw the product's prompts and nothing else (8 calls). That model may know ALFWorld from its own training."
 rules:
   - text: Do not put the target object down anywhere but at the destination.
     effect: forbid
