@@ -327,6 +327,9 @@ class Replica:
                 with suppress(MprError):
                     self._store_tools()
             if self._place and (self._posts or self._tools_due()):
+                # The poster may first run as the program ends, when this import would fail.
+                import chromadb  # noqa: F401
+
                 self._poster.poke()
 
     def tools(self) -> dict[str, Tool]:
