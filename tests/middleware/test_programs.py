@@ -1,4 +1,4 @@
-"""The manual's snippets and a short program, each in a process of its own, with the real embedder."""
+"""Programs in processes of their own, with the real embedder."""
 
 import subprocess
 import sys
