@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
+from cachetools import LRUCache
 from langchain_core.embeddings import Embeddings
 
 from mpr.conversations.model import Tool
@@ -74,7 +75,8 @@ class RuleMemory:
         renew_after_fork(self)
 
     def after_fork(self) -> None:
-        self._lock = threading.RLock()
+        self._lock, self._recalling = threading.RLock(), threading.Lock()
+        self._recalled: LRUCache[object, set[str]] = LRUCache(maxsize=64)
 
     # Reading.
 
@@ -87,13 +89,13 @@ class RuleMemory:
         self._replica.remember_version(snapshot)
         return snapshot
 
-    def current(self, within: float = 0) -> Snapshot:
+    def current(self, within: float = 0, *, counts: bool = True) -> Snapshot:
         """The memory as it is now, or was at most `within` seconds ago.
 
         While it cannot be read, this gives the last rules read until they are `max_stale` seconds
-        old, and then raises StorageError.
+        old, and then raises StorageError. Without `counts`, SQL is not asked, and they may be old.
         """
-        return self._checked(self._replica.current(within))
+        return self._checked(self._replica.current(within, counts))
 
     async def acurrent(self, within: float = 0) -> Snapshot:
         """As `current`, blocking neither the event loop nor a thread of its executor."""
@@ -144,9 +146,17 @@ class RuleMemory:
     ) -> list[StoredRule]:
         """The active rules that `keep` passes, in the order of their ids. If they take more than
         `tokens`, a query of Chroma chooses those that best fit the views of the situation."""
-        snapshot = self.current(within=1)
+        snapshot = self.current(within=1, counts=False)
         rules = [rule for rule in snapshot.rules.values() if rule.active and keep(rule)]
-        return within_budget(snapshot, rules, views, tokens, self._replica.nearest)
+        # Each step of a turn asks the same, and a query of a folder takes a twentieth of a second.
+        key = snapshot.rules_version, tuple(views), tokens, tuple(rule.id for rule in rules)
+        with self._recalling:
+            chosen = self._recalled.get(key)
+        if chosen is None:
+            found = within_budget(snapshot, rules, views, tokens, self._replica.nearest)
+            with self._recalling:
+                chosen = self._recalled[key] = {rule.id for rule in found}
+        return [rule for rule in rules if rule.id in chosen]
 
     def tools(self) -> dict[str, Tool]:
         """The tools that any agent with this memory has had. Where two differ, both fit."""

@@ -176,7 +176,7 @@ class Replica:
 
     # Reading for requests.
 
-    def current(self, within: float) -> Snapshot:
+    def current(self, within: float, counts: bool = True) -> Snapshot:
         since = time.monotonic() - within
         if self.read_at < since and not self._confirm() and self._worth_waiting(self._serves):
             ticket = self._follower.ask()
@@ -193,7 +193,8 @@ class Replica:
             logger.info("The memory %s can be read again.", self.name)
         if self._place and not self._existed:
             self._warn("absent", f"No rule is in force. {self._absence} yet.")
-        self._count_quickly(since if within else -math.inf)
+        if counts:
+            self._count_quickly(since if within else -math.inf)
         return self.snapshot
 
     def nearest(self, vectors: Sequence[Vector], among: list[str], count: int) -> set[str] | None:

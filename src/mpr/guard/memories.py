@@ -95,7 +95,7 @@ class Memories:
         """As they are now if `fresh`, or else as they were last read. With `task`, without the
         rules that are private to other threads."""
         memory = self.memory(namespace)
-        snapshot = memory.current() if fresh else memory.last()
+        snapshot = memory.current(counts=False) if fresh else memory.last()
         if snapshot is None:
             raise StorageError(f"The memory {self.location} has not been read.")
         rules = (rule for rule in snapshot.executable if task is None or is_for(rule, task))
