@@ -80,7 +80,11 @@ def main() -> None:
     parser.add_argument("work", type=Path)
     parser.add_argument("arm", nargs="?", choices=["policy", "unjudged", "judged"])
     parser.add_argument("--part", default="train")
-    given, flags = parser.parse_known_args()
+    passed_on = ("--model", "--base-url", "--timeout")
+    for flag in passed_on:
+        parser.add_argument(flag, dest=flag, help="For `mpr learn`.")
+    given = parser.parse_args()
+    flags = [f"{flag}={value}" for flag in passed_on if (value := vars(given)[flag])]
     if given.step == "prepare":
         prepare(given.set, given.work)
     elif given.arm is None:

@@ -143,10 +143,12 @@ class RuleMemory:
         views: Sequence[str],
         tokens: int,
         keep: Callable[[StoredRule], bool] = lambda rule: True,
+        *,
+        counts: bool = True,
     ) -> list[StoredRule]:
         """The active rules that `keep` passes, in the order of their ids. If they take more than
         `tokens`, a query of Chroma chooses those that best fit the views of the situation."""
-        snapshot = self.current(within=1, counts=False)
+        snapshot = self.current(within=1, counts=counts)
         rules = [rule for rule in snapshot.rules.values() if rule.active and keep(rule)]
         # Each step of a turn asks the same, and a query of a folder takes a twentieth of a second.
         key = snapshot.rules_version, tuple(views), tokens, tuple(rule.id for rule in rules)

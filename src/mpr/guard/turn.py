@@ -219,9 +219,9 @@ class Turn:
             said = (e["text"] for e in events if e["type"] == "said" and e["by"] == "user")
             # The query goes to the embedder, which may be someone else's server.
             request = guard.masked(next(said, ""), self._conversation(events))
-            query = call_query(request, None)
+            views = call_query(request, None).split("\n")
             memory = guard.memory(state["namespace"])
-            rules = memory.recall(query.split("\n"), guard.recall_tokens, self._is_shown)
+            rules = memory.recall(views, guard.recall_tokens, self._is_shown, counts=False)
             state["recalled"] = list(dict.fromkeys([*state["recalled"], *(r.id for r in rules)]))
             return rules
         return []
