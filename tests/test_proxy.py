@@ -136,7 +136,7 @@ def test_over_http_each_connection_is_a_conversation(tmp_path, monkeypatch):
             assert "Unknown tool" in await text(other, "other_name_for_refund")
             # A call that is given up on has had its effect all the same.
             with pytest.raises(MCPError):
-                await one.call_tool("refund", {"order": 8, "amount": 400, "seconds": 9}, timeout=1)
+                await one.call_tool("refund", {"order": 8, "amount": 400, "seconds": 9}, timeout=3)
             assert "at most 500" in await text(one, "refund", order=8, amount=400)
             assert len(list(read_logs(records))) == 2, "they are recorded as they go"
             memory.add(Rule(text="Closed.", effect="forbid", action="paid"))

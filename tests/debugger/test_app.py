@@ -75,8 +75,7 @@ def test_a_running_run_grows_and_a_damaged_episode_is_reported(run, tmp_path):
     async def script(user):
         assert "No episode to list" in await user.press("down", "right", "enter")
         (copy / "events.jsonl").write_bytes(events)
-        await user.pilot.pause(1.2)
-        assert "all: 6 episodes" in await user.press()
+        await user.wait_for("all: 6 episodes")
         shutil.rmtree(copy / "episodes")
         assert "all: 6 episodes" in await user.press("enter")
         assert "Cannot read" in next(iter(user.app._notifications)).message

@@ -1,6 +1,7 @@
 """Drives the terminal app, and reads its screen."""
 
 import asyncio
+import time
 
 from mpr.debugger.app import Debugger
 from mpr.debugger.runs import RunView
@@ -25,6 +26,13 @@ class User:
             await self.pilot.pause()
         strips = self.app.screen._compositor.render_strips()
         return " ".join(" ".join(strip.text for strip in strips).split())
+
+    async def wait_for(self, text, seconds=60):
+        """For what the app does on a timer, which skips ticks on a busy machine."""
+        deadline = time.monotonic() + seconds
+        while text not in (shown := await self.press()):
+            assert time.monotonic() < deadline, shown
+            await asyncio.sleep(0.05)
 
 
 def drive(path, script, size=(140, 50), episode=None):

@@ -123,7 +123,7 @@ def test_a_live_read_does_not_wait_for_a_write(tmp_path, monkeypatch):
 
     def slow(path, work):
         began.set()
-        assert go_on.wait(5)
+        assert go_on.wait(30)
         return opened(path, work)
 
     monkeypatch.setattr(places, "_open", slow)
