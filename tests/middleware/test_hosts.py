@@ -10,7 +10,14 @@ import pytest
 from deepagents import create_deep_agent
 from fake_embeddings import WordEmbeddings
 from langchain.agents import create_agent
-from langchain.agents.middleware import HumanInTheLoopMiddleware, PIIMiddleware
+from langchain.agents.middleware import (
+    AgentMiddleware,
+    HumanInTheLoopMiddleware,
+    PIIMiddleware,
+    ToolCallRequest,
+    ToolRetryMiddleware,
+    wrap_tool_call,
+)
 from langchain.tools import ToolRuntime
 from langchain_core.messages import AIMessage, ToolMessage
 from langgraph.checkpoint.memory import InMemorySaver
@@ -117,6 +124,137 @@ def test_an_edit_is_checked_even_if_the_reviewer_comes_after_us(tmp_path, mode, 
     agent.invoke({"messages": "Go."}, THREAD)
     edit = {"type": "edit", "edited_action": {"name": "refund", "args": refund(amount)[1]}}
     agent.invoke(Command(resume={"decisions": [edit]} if mode == "batched" else edit), THREAD)
+    assert paid == expected
+
+
+class Running(AgentMiddleware):
+    """Runs the tool once for each request that `requests` makes of the one that it gets."""
+
+    def __init__(self, requests):
+        self.requests = requests
+
+    def wrap_tool_call(self, request, handler):
+        return [handler(each) for each in self.requests(request)][-1]
+
+    async def awrap_tool_call(self, request, handler):
+        return [await handler(each) for each in self.requests(request)][-1]
+
+
+def in_place(request, amount):
+    request.tool_call["args"]["amount"] = amount
+    return request
+
+
+def overridden(request, amount):
+    return request.override(tool_call={**request.tool_call, "args": refund(amount)[1]})
+
+
+def rebuilt(request, amount):
+    call = {**request.tool_call, "args": refund(amount)[1]}
+    return ToolCallRequest(call, request.tool, request.state, request.runtime)
+
+
+def before(other, rules, tool, *calls, mode="sync", **options):
+    """Our middleware comes first. Gives the agent, its result, and the calls that were recorded."""
+    model = ScriptedModel(reply=in_turn(*map(calling, calls), "Done."))
+    agent = create_agent(model, [tool], middleware=[rules, other], **options)
+    given = {"messages": "Go."}, THREAD
+    result = agent.invoke(*given) if mode == "sync" else asyncio.run(agent.ainvoke(*given))
+    if "__interrupt__" in result:
+        return agent, result, []
+    recorded = calls_in(rules.store.get("default", result["mpr_run_id"])["events"])
+    return agent, result, [(call["args"]["amount"], call["status"]) for call in recorded]
+
+
+both = pytest.mark.parametrize("mode", ["sync", "async"])
+changes = pytest.mark.parametrize("change", [in_place, overridden, rebuilt])
+
+
+@both
+@changes
+def test_what_later_middleware_makes_of_a_call_is_checked_and_recorded(tmp_path, mode, change):
+    paid, rules = [], Shop(tmp_path, LIMIT).rules
+    cents = Running(lambda request: [change(request, request.tool_call["args"]["amount"] * 100)])
+    _, result, recorded = before(cents, rules, till(paid), refund(9), refund(4), mode=mode)
+    assert paid == [400] and answers(result)[0].startswith(f"Not executed. {LIMIT.text}")
+    assert recorded == [(900, "refused"), (400, "ok")]
+
+
+@changes
+@pytest.mark.parametrize("ours_first", [True, False])
+@pytest.mark.parametrize("saver", [None, InMemorySaver])
+@pytest.mark.parametrize(("amounts", "expected"), [((300, 300), [300]), ((200, 100), [200, 100])])
+def test_each_run_that_other_middleware_makes_counts(
+    tmp_path, change, ours_first, saver, amounts, expected
+):
+    def parts(request):
+        whole = request.tool_call["args"]["amount"]
+        return (change(request, each) for each in amounts) if whole == 300 else [request]
+
+    total = forbid("history.map(h, h.args.amount).sum() + action.args.amount > 500")
+    paid, rules = [], Shop(tmp_path, total).rules
+    calls = [calling(refund(amount)) for amount in (300, 201, 201, 200)]
+    model = ScriptedModel(reply=in_turn(*calls[:2], "Done.", *calls[2:], "Done."))
+    middleware = [rules, Running(parts)] if ours_first else [Running(parts), rules]
+    agent = create_agent(model, [till(paid)], middleware=middleware, checkpointer=saver and saver())
+    config = THREAD if saver else {}
+    result = agent.invoke({"messages": "Go."}, config)
+    recorded = calls_in(rules.store.get("default", result["mpr_run_id"])["events"])
+    assert paid == expected == [c["args"]["amount"] for c in recorded if c["status"] == "ok"]
+    agent.invoke({"messages": [*result["messages"], ("user", "More.")]}, config)
+    assert paid == [*expected, 200]
+
+
+@changes
+def test_what_later_middleware_catches_has_not_worked(tmp_path, change):
+    @wrap_tool_call
+    def soothing(request, handler):
+        try:
+            return handler(change(request, request.tool_call["args"]["amount"] * 100))
+        except Exception:
+            return ToolMessage("Please try later.", tool_call_id=request.tool_call["id"])
+
+    def refund(order: int, amount: float) -> str:
+        """Pay back."""
+        raise ConnectionError("s3cr3t-host")
+
+    calls = [("refund", {"order": 1, "amount": amount}) for amount in (9, 4)]
+    _, result, recorded = before(soothing, Shop(tmp_path, LIMIT).rules, refund, *calls)
+    assert recorded == [(900, "refused"), (400, "failed")] and "s3cr3t" not in on_disk(tmp_path)
+    assert answers(result)[0].startswith("Not executed.")
+    assert answers(result)[1] == "Please try later."
+
+
+@both
+def test_later_middleware_may_try_a_failed_call_again(tmp_path, mode):
+    tries = []
+
+    def flaky(order: int, amount: float, runtime) -> str:
+        """LangGraph supplies `runtime` by its name alone."""
+        tries.append(amount)
+        if len(tries) < 3:
+            raise ConnectionError
+        return "Refunded."
+
+    rules = Shop(tmp_path, forbid("action.repeats > 0 || 'flaky' in done", "flaky")).rules
+    call, retry = ("flaky", refund(5)[1]), ToolRetryMiddleware(initial_delay=0, jitter=False)
+    *_, recorded = before(retry, rules, flaky, call, call, mode=mode)
+    assert tries == [5, 5, 5] and recorded == [(5, "ok"), (5, "refused")]
+
+
+@pytest.mark.parametrize("change", [in_place, rebuilt])
+@pytest.mark.parametrize(
+    ("answer", "expected"),
+    [("approve", [900]), ("reject", []), ({"type": "edit", "edited_action": {"args": {}}}, [])],
+)
+def test_a_person_is_asked_about_what_later_middleware_made(tmp_path, change, answer, expected):
+    paid, rules = [], Shop(tmp_path, LIMIT.model_copy(update={"effect": "ask"})).rules
+    raising = Running(lambda request: [change(request, 900)])
+    agent, result, _ = before(raising, rules, till(paid), refund(5), checkpointer=InMemorySaver())
+    assert result["__interrupt__"][0].value["action_requests"][0]["args"]["amount"] == 900
+    if isinstance(answer, dict):
+        answer = {**answer, "edited_action": {"args": refund(6)[1]}}
+    assert "__interrupt__" not in agent.invoke(Command(resume=answer), THREAD)
     assert paid == expected
 
 

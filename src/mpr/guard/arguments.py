@@ -11,6 +11,7 @@ from langchain.tools import InjectedState, InjectedStore, ToolRuntime
 from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import BaseTool, InjectedToolArg, InjectedToolCallId, ToolException
 from langchain_core.tools import Tool as SingleInput
+from langchain_core.tools.base import FILTERED_ARGS
 from pydantic import ValidationError, create_model, v1
 
 from mpr.conversations.model import Tool
@@ -45,7 +46,7 @@ def received(
         definition = None if tool is None else _definition(tool)
         return definition.parameters.read(sent) if definition else as_sent
     signature = signature_of(tool)
-    own = {name: _copy(value) for name, value in sent.items() if name not in signature.injected}
+    own = {name: copied(value) for name, value in sent.items() if name not in signature.injected}
     try:
         values = _passed_on(tool, signature, own, runtime)
     except Exception as error:
@@ -61,6 +62,15 @@ def received(
         if isinstance(values[name], float):
             values[name] = plain_default(values[name])
     return signature.parameters.fill(signature.defaults | values)
+
+
+def as_started(tool: BaseTool, sent: Json, inputs: Json) -> Json:
+    """The arguments with which a call that was `sent` has come to start. LangChain tells its
+    callbacks the `inputs`, which lack some arguments and may have some that it supplied."""
+    if inputs == sent:
+        return sent
+    hidden = {*signature_of(tool).injected, *FILTERED_ARGS, "runtime"}
+    return {name: sent[name] for name in sent.keys() & hidden} | _without(inputs, hidden)
 
 
 def describe(tool: AnyTool) -> Tool:
@@ -137,11 +147,11 @@ def _without(values: Json, names: Iterable[str]) -> Json:
     return {name: value for name, value in values.items() if name not in names}
 
 
-def _copy(value: Any) -> Any:
-    """A validator may change its input in place."""
+def copied(value: Any) -> Any:
+    """A validator, or other middleware, may change arguments in place."""
     if isinstance(value, dict):
-        return {key: _copy(item) for key, item in value.items()}
-    return [_copy(item) for item in value] if isinstance(value, list) else value
+        return {key: copied(item) for key, item in value.items()}
+    return [copied(item) for item in value] if isinstance(value, list) else value
 
 
 # What is worked out once for each LangChain tool: which arguments are whose, and their schema

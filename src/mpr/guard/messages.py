@@ -39,11 +39,11 @@ def answer_to(call: ToolCall) -> ToolMessage:
 def note_on(call: ToolCall, inner: Sequence[ToolCall] = ()) -> Json:
     """For hosts that keep the messages and not our state. They may pass them on to a browser, so
     it has neither the facts that a rule read nor the results of a sub-agent's `inner` calls."""
+    note: Json = {"status": call["status"]}
     if rejection := call.get("rejection"):
-        return {"status": call["status"], "rule": rejection["rule"]}
-    note: Json = {"status": call["status"], "name": call["name"], "args": call["args"]}
-    if "time" in call:
-        note["time"] = call["time"]
+        note["rule"] = rejection["rule"]
+    else:
+        note |= {name: value for name, value in call.items() if name in ("name", "args", "time")}
     fields = ("id", "name", "args", "status", "message", "parent")
     ran = [each for each in inner if each["status"] == "ok"]
     calls = [{name: value for name, value in each.items() if name in fields} for each in ran]

@@ -6,10 +6,10 @@ two ways: the context, and the config that the tool may pass on.
 
 import asyncio
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 from uuid import UUID
 
 from langchain_core.callbacks import BaseCallbackHandler
@@ -25,6 +25,7 @@ from mpr.conversations.holds import REFUSED
 from mpr.conversations.model import ToolCall
 from mpr.errors import MprError
 from mpr.guard.turn import Turn
+from mpr.records import Json
 from mpr.rule import digest
 
 UNSEEN = f"{REFUSED} The guard cannot tell which tool this is."
@@ -60,6 +61,30 @@ class _Start(NamedTuple):
 _start: ContextVar[_Start | None] = ContextVar("start", default=None)
 
 
+@contextmanager
+def _checking(start: _Start) -> Iterator[None]:
+    token = host_loop.set(start.loop)
+    try:
+        yield
+    except GraphInterrupt as asking:
+        raise _Asking(*asking.args) from None
+    finally:
+        host_loop.reset(token)
+
+
+class Watched(Protocol):
+    """The guarded call, inside which other tools may run."""
+
+    @property
+    def call(self) -> ToolCall: ...
+
+    def starts(self, tool: BaseTool, inputs: Json) -> None: ...
+
+    def ends(self, outcome: Any) -> None: ...
+
+    def check_inner(self, sent: SentCall, tool: BaseTool, message: str) -> ToolCall: ...
+
+
 class _ToolsOnly(BaseCallbackHandler):
     ignore_llm = ignore_chain = ignore_chat_model = ignore_retriever = True
     ignore_retry = ignore_custom_event = True
@@ -87,13 +112,8 @@ class SubAgents(_ToolsOnly):
 
     raise_error = True
 
-    def __init__(
-        self,
-        turn: Turn,
-        own: Callable[[], ToolCall],
-        check: Callable[[SentCall, BaseTool, str], ToolCall],
-    ) -> None:
-        self.turn, self._own, self._check = turn, own, check
+    def __init__(self, turn: Turn, own: Watched) -> None:
+        self.turn, self._own = turn, own
         self._own_run: UUID | None = None
         self._names: dict[UUID | None, str] = {}
         self._calls: dict[UUID, ToolCall] = {}
@@ -124,24 +144,23 @@ class SubAgents(_ToolsOnly):
     ) -> None:
         name, id, metadata = serialized["name"], more.get("tool_call_id"), metadata or {}
         self._names[run_id] = name
+        is_own = self._is_own(name, id)
         # A tool that only wraps another of the same name is one call.
-        if self._is_own(name, id, run_id) or (
-            id is None and self._names.get(parent_run_id) == name
-        ):
+        if not is_own and id is None and self._names.get(parent_run_id) == name:
             return
         if (start := _start.get()) is None or start.tool.name != name:
             raise _Refused(UNSEEN)
         args = {next(iter(start.tool.args), "input"): input_str} if inputs is None else inputs
+        if is_own:
+            with _checking(start):
+                self._own.starts(start.tool, args)
+            self._own_run = run_id
+            return
         sent = SentCall(id=id or run_id.hex, name=name, args=args)
         # A task's namespace is the same when it runs again after an interrupt.
         message = digest([metadata.get("langgraph_checkpoint_ns"), id] if id else run_id)[:16]
-        token = host_loop.set(start.loop)
-        try:
-            call = self._check(sent, start.tool, message)
-        except GraphInterrupt as asking:
-            raise _Asking(*asking.args) from None
-        finally:
-            host_loop.reset(token)
+        with _checking(start):
+            call = self._own.check_inner(sent, start.tool, message)
         if call["status"] == "unanswered":
             self._calls[run_id] = call
             return
@@ -150,26 +169,24 @@ class SubAgents(_ToolsOnly):
             raise GaveUp(f"The sub-agent was stopped, since its calls of {name} are not allowed.")
         raise _Refused(call["result"] or REFUSED)
 
-    def _is_own(self, name: str, id: str | None, run_id: UUID) -> bool:
-        """Whether this is the guarded call itself, which has been checked. Middleware may run it
-        again, but a call that starts while it runs is another, whatever its id."""
-        call = self._own()
-        if self._own_run is not None or (name, id or "") != (call["name"], call["id"]):
-            return False
-        self._own_run = run_id
-        return True
+    def _is_own(self, name: str, id: str | None) -> bool:
+        """Whether this is the guarded call itself. Middleware may run it again, but a call that
+        starts while it runs is another, whatever its id."""
+        call = self._own.call
+        return self._own_run is None and (name, id or "") == (call["name"], call["id"])
 
-    def _ended(self, run_id: UUID) -> ToolCall | None:
+    def _ended(self, run_id: UUID, outcome: Any) -> ToolCall | None:
         if run_id == self._own_run:
             self._own_run = None
+            self._own.ends(outcome)
         return self._calls.pop(run_id, None)
 
     def on_tool_end(self, output: Any, *, run_id: UUID, **_: Any) -> None:
-        if call := self._ended(run_id):
+        if call := self._ended(run_id, output):
             self.turn.finish_call(call, output)
 
     def on_tool_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:
-        call = self._ended(run_id)
+        call = self._ended(run_id, error)
         if call and isinstance(error, GraphBubbleUp):
             call["status"] = "postponed"
             self.turn.publish(call)

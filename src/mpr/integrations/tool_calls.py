@@ -20,7 +20,7 @@ from mpr.conversations.model import ToolCall
 from mpr.conversations.readers.forms import NOTE
 from mpr.conversations.results import settle
 from mpr.errors import InputError
-from mpr.guard.arguments import tools_of
+from mpr.guard.arguments import as_started, copied, tools_of
 from mpr.guard.guard import Guard
 from mpr.guard.messages import answer_to, note_on
 from mpr.guard.reporting import logged
@@ -29,6 +29,7 @@ from mpr.integrations import approval
 from mpr.integrations.approval import Answers, Approvals
 from mpr.integrations.state import Checked, State, close, opened, pending, resume
 from mpr.integrations.subagents import GaveUp, SubAgents
+from mpr.records import Json
 from mpr.rule import digest
 
 ToolResult = ToolMessage | Command[Any]
@@ -77,10 +78,12 @@ class Batch:
         inside: tuple[ToolCall, str] | None = None,
         prepared: ToolCall | None = None,
         will_run: bool = True,
+        is_starting: bool = False,
     ) -> ToolCall:
         """The call with its fate. It may interrupt, to ask a person, whose `answers` it adds to.
 
-        A sub-agent's call is `inside` the call at `place`, and in a message of its own.
+        A sub-agent's call is `inside` the call at `place`, and in a message of its own. A call
+        that `is_starting` can no longer be edited.
         """
         turn, key = self.turn, digest([sent["id"], sent["name"], sent["args"]])[:16]
         self._approvals.answers(key, sent["name"], answers)
@@ -93,7 +96,7 @@ class Batch:
             call["parent"] = inside[0]["id"]
         if answers.declined:
             refuse(call, answers.declined, answers.declined_by)
-        elif inside and answers.edited is not None:
+        elif is_starting and answers.edited is not None:
             refuse(call, f"A person wants this call made with other arguments: {answers.edited}")
         batch = [] if inside else [(each["id"] or "", each["name"]) for each in self.sent]
         with self._adding(call, place):
@@ -108,13 +111,14 @@ class Batch:
             self.turn.state["events"].append(call)
 
     def checked(self, call: ToolCall, place: int) -> list[Checked]:
-        """For the state: the call, its sub-agents' calls, and other requests' that it met."""
+        """For the state: the call, its earlier runs that worked, its sub-agents' calls, and other
+        requests' that it met."""
         with self.turn.lock:
             events = cast(list[ToolCall], self.turn.state["events"])
             return [
                 Checked(
                     call=events[number].copy(),
-                    place=place if events[number] is call else -1,
+                    place=place if _are_one(events[number], call) else -1,
                     said=str(self.message.text),
                     batch=self.message.id or "",
                     order=[self._began, number],
@@ -173,7 +177,8 @@ class _Held(GraphBubbleUp):
 
 @dataclass
 class _Watched(ToolCallRequest):
-    """Middleware that comes after ours may change the call, as a reviewer's edit does."""
+    """Middleware that comes after ours may change the call, as a reviewer's edit does. A change
+    that is made without `override` is found when the tool starts."""
 
     admit: Callable[[ToolCallRequest], ToolCallRequest]
 
@@ -199,9 +204,19 @@ class GuardedCall:
         self.request = request
         self._guard, self._hides, self._cleared, self._is_fresh = guard, hides, cleared, is_fresh
         self._call: ToolCall | None = None
+        self._is_held = False
+        self._admitted: Json = {}
+        """The arguments that were last checked, as they were sent."""
+        self._outcome: list[Any] = []
+        """How the tool's run ended, once it has."""
         self._returned: list[Any] = []
         self._result: Any = None
         self._checked: list[Checked] = []
+
+    @property
+    def call(self) -> ToolCall:
+        assert self._call is not None
+        return self._call
 
     def admit(self, request: ToolCallRequest) -> ToolCallRequest:
         """The request to run. If the call may not, this raises."""
@@ -213,13 +228,8 @@ class GuardedCall:
             self._call = cleared["call"].copy()
             batch.add(self._call, place)
             raise _Held
-        self._withdraw()
         prepared = cleared["call"].copy() if cleared and self._is_fresh else None
-        self._call = batch.check(
-            sent, request.tool, request.runtime, answers, place=place, prepared=prepared
-        )
-        if self._call["status"] != "unanswered":
-            raise _Held
+        self._check(sent, request.tool, request.runtime, answers, prepared=prepared)
         values = {each.name: getattr(request, each.name) for each in fields(ToolCallRequest)}
         values["tool"] = request.tool and _noting_values(request.tool, self._returned)
         if answers.edited is not None:
@@ -229,17 +239,24 @@ class GuardedCall:
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Any LangChain tool that runs in here is checked as a call of this turn."""
-
-        def own() -> ToolCall:
-            assert self._call is not None
-            return self._call
-
-        def check(sent: SentCall, tool: BaseTool, message: str) -> ToolCall:
-            inside = (own(), message)
-            return self._batch.check(sent, tool, None, Answers(), place=self._place, inside=inside)
-
-        with SubAgents(self._batch.turn, own, check).watching(self.request.runtime.config):
+        with SubAgents(self._batch.turn, self).watching(self.request.runtime.config):
             yield
+
+    def starts(self, tool: BaseTool, inputs: Json) -> None:
+        """Later middleware may have changed the call, or run it before. Then it is checked anew."""
+        call, args = self.call, as_started(tool, self._admitted, inputs)
+        if args != self._admitted or self._outcome or self._is_held:
+            sent = SentCall(id=call["id"], name=call["name"], args=args)
+            self._check(sent, tool, self.request.runtime, Answers(), is_starting=True)
+
+    def ends(self, outcome: Any) -> None:
+        self._outcome = [] if isinstance(outcome, GraphBubbleUp) else [outcome]
+
+    def check_inner(self, sent: SentCall, tool: BaseTool, message: str) -> ToolCall:
+        inside, place = (self.call, message), self._place
+        return self._batch.check(
+            sent, tool, None, Answers(), place=place, inside=inside, is_starting=True
+        )
 
     def record(self, result: Any) -> None:
         """`result` is what the tool's runner returned or raised."""
@@ -256,10 +273,14 @@ class GuardedCall:
         if isinstance(result, GaveUp):
             result = self._result = answer_to({**call, "status": "failed", "result": str(result)})
         answer = _answer_in(result.args[0] if isinstance(result, ParentCommand) else result, call)
-        if isinstance(result, _Held):
+        # Later middleware may have caught a refusal or the tool's error, and answered in its place.
+        caught = [e for e in self._outcome if isinstance(e, Exception)]
+        if isinstance(result, _Held) or (self._is_held and not isinstance(result, BaseException)):
             self._result = answer = answer_to(call)
         elif isinstance(result, Exception) and not handoff:
             turn.finish_call(call, result)
+        elif caught and answer and answer.status != "error":
+            turn.finish_call(call, caught[0])
         elif handoff or not isinstance(result, BaseException):
             is_value = self._returned and answer and answer.status != "error"
             turn.finish_call(call, self._returned[-1] if is_value else answer or "")
@@ -302,6 +323,21 @@ class GuardedCall:
             batch = batches.setdefault(step, Batch(self._guard, state, runtime))
         return cast(Batch, batch)
 
+    def _check(
+        self, sent: SentCall, tool: BaseTool | None, runtime: Any, answers: Answers, **how: Any
+    ) -> None:
+        """In place of the call that was admitted before, unless that has run."""
+        if self._outcome:
+            self._batch.turn.finish_call(self.call, [*self._outcome, *self._returned][-1])
+        self._outcome.clear()
+        self._returned.clear()
+        self._withdraw()
+        self._call = self._batch.check(sent, tool, runtime, answers, place=self._place, **how)
+        self._is_held = self._call["status"] != "unanswered"
+        if self._is_held:
+            raise _Held
+        self._admitted = copied(sent["args"] if answers.edited is None else answers.edited)
+
     def _withdraw(self) -> None:
         """The call that was admitted has not run: it was edited, or waits at an interrupt."""
         call, self._call = self._call, None
@@ -311,6 +347,9 @@ class GuardedCall:
 
     def _note(self, call: ToolCall, answer: ToolMessage) -> None:
         inner = [each["call"] for each in self._checked if "parent" in each["call"]]
+        # A message answers one call, so earlier runs are noted as calls inside it.
+        for number, run in enumerate([e["call"] for e in self._checked if e["place"] >= 0][:-1]):
+            inner.append({**run, "id": f"{call['id']}-{number}", "parent": call["id"]})
         answer.response_metadata[NOTE] = note = note_on(call, inner)
         if self._batch.is_hand_built:
             note["run_id"] = self._batch.turn.id
@@ -319,6 +358,10 @@ class GuardedCall:
             for each in self._checked:
                 if each["place"] >= 0 and read["result"] != call["result"]:
                     each["read"] = read["result"] or ""
+
+
+def _are_one(one: ToolCall, other: ToolCall) -> bool:
+    return (one.get("message"), one["id"]) == (other.get("message"), other["id"])
 
 
 def _noting_values(tool: BaseTool, returned: list[Any]) -> BaseTool:
