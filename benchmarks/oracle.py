@@ -8,6 +8,7 @@ import argparse
 import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
+from functools import cache, partial
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support"))
@@ -17,10 +18,14 @@ from agreement import Desk
 CHUNK = 1000
 
 
-def play(seeds: range) -> list[str]:
-    with tempfile.TemporaryDirectory() as folder:
-        desk = Desk(folder)
-        return [line for seed in seeds for line in desk.disagreements(seed)]
+@cache
+def desk_in(folder: str) -> Desk:
+    """One for each worker, since it builds agents for each set of rules that it meets."""
+    return Desk(tempfile.mkdtemp(dir=folder))
+
+
+def play(folder: str, seeds: range) -> list[str]:
+    return [line for seed in seeds for line in desk_in(folder).disagreements(seed)]
 
 
 def main() -> None:
@@ -35,8 +40,8 @@ def main() -> None:
     done = max((int(line.split()[1]) for line in lines if line.startswith("played")), default=0)
     starts = range(done, options.conversations, CHUNK)
     chunks = [range(start, min(start + CHUNK, options.conversations)) for start in starts]
-    with ProcessPoolExecutor(options.workers) as pool:
-        for seeds, found in zip(chunks, pool.map(play, chunks), strict=True):
+    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(options.workers) as pool:
+        for seeds, found in zip(chunks, pool.map(partial(play, folder), chunks), strict=True):
             with options.log.open("a") as log:
                 print(*found, f"played {seeds.stop}", sep="\n", file=log)
     wrong = [line for line in options.log.read_text().splitlines() if line.startswith("seed")]
