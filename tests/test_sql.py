@@ -1,8 +1,10 @@
+import gc
 import os
 import stat
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psutil
 import pytest
 import sqlalchemy as sa
 
@@ -38,6 +40,17 @@ def test_writers_that_start_at_once_lose_nothing_and_the_files_are_private(tmp_p
         engines = list(pool.map(work, range(6)))
     assert highest(engines[0]) == 120
     assert {stat.S_IMODE(file.stat().st_mode) for file in path.parent.iterdir()} == {0o600}
+
+
+def test_an_engine_that_is_dropped_closes_its_files(tmp_path):
+    for _ in range(3):
+        engine = sql.engine_for(tmp_path / "db")
+        sql.create_tables(engine, TABLES)
+        increment(engine)
+    del engine
+    gc.collect()
+    assert not [each for each in psutil.Process().open_files() if str(tmp_path) in each.path]
+    assert highest(sql.engine_for(tmp_path / "db")) == 3
 
 
 def test_a_transaction_that_raises_leaves_nothing(tmp_path):

@@ -6,7 +6,7 @@ import sqlite3
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -46,7 +46,7 @@ def engine_for(
     """
     if location is None:
         # The one connection is the database, so it is never closed.
-        memory = partial(sqlite3.connect, ":memory:", isolation_level=None, check_same_thread=False)
+        memory = partial(_open, ":memory:", isolation_level=None)
         return _sqlite(":memory:", memory, pool_size=1, max_overflow=0, poolclass=sa.QueuePool)
     if is_url(location):
         engine = _postgresql(str(location).strip())
@@ -133,12 +133,22 @@ def _postgresql(location: str) -> sa.Engine:
         ) from None
 
 
+class _Connection(sqlite3.Connection):
+    """It closes when its engine is dropped. A plain one does too, but Python 3.13 warns of it."""
+
+    def __del__(self) -> None:
+        with suppress(sqlite3.ProgrammingError):  # It was never opened.
+            self.close()
+
+
+_open = partial(sqlite3.connect, factory=_Connection, check_same_thread=False)
+
+
 def _sqlite(path: str | Path, connect: Callable[[], sqlite3.Connection], **pool: Any) -> sa.Engine:
     url = sa.URL.create("sqlite", database=str(path))
     engine = sa.create_engine(url, creator=connect, hide_parameters=True, **pool)
     sa.event.listen(engine, "checkout", _taken)
     sa.event.listen(engine, "checkin", _returned)
-    weakref.finalize(engine, engine.pool.dispose).atexit = False
     return engine
 
 
@@ -163,7 +173,7 @@ def _connect(path: Path, mode: int) -> sqlite3.Connection:
                 os.close(os.open(path, os.O_CREAT | os.O_WRONLY, mode))
     except OSError as error:
         raise sqlite3.OperationalError(error.strerror) from error
-    connection = sqlite3.connect(path, BUSY_SECONDS, isolation_level=None, check_same_thread=False)
+    connection = _open(path, timeout=BUSY_SECONDS, isolation_level=None)
     try:
         connection.execute("PRAGMA journal_mode = WAL")
         # A commit then outlasts `kill -9`. A power cut may lose the last few, but damages nothing.
@@ -185,7 +195,7 @@ def _connect_to_read(path: Path) -> sqlite3.Connection:
     else:
         mode = "immutable=1"
     uri = f"{path.as_uri()}?{mode}"
-    return sqlite3.connect(uri, BUSY_SECONDS, uri=True, check_same_thread=False)
+    return _open(uri, timeout=BUSY_SECONDS, uri=True)
 
 
 def _taken(_: Any, record: Any, __: Any) -> None:
