@@ -181,7 +181,7 @@ class Desk:
             call = self.calls[id.rstrip("+")]
             self.ran.add(call.id)
             if isinstance(call.returns, Exception):
-                raise call.returns
+                raise call.returns.with_traceback(None)  # Or it would keep every run alive.
             return call.returns
 
         def refund(order: int, amount: int, ticket: str):
